@@ -1,0 +1,7 @@
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(nlohmann_json REQUIRED)
+if(DTENSOR_BUILD_TESTS)
+  find_package(Catch2 REQUIRED)
+endif()

@@ -1,0 +1,150 @@
+// The closed set of things that a backend does to views of its buffers.
+//
+// Views have any strides, zero and negative ones too, and any of their sizes may be 0. Outputs never overlap
+// themselves, and overlap inputs only where a kernel says so. f16 and bf16 are computed in f32 and rounded once.
+#pragma once
+#include <dtensor/graph/expression.hpp>
+#include <dtensor/sharding/pattern.hpp>
+#include <dtensor/sharding/reduction.hpp>
+#include <optional>
+#include <variant>
+
+namespace dtensor::backend {
+
+// Every backend runs these eight.
+
+/// The one exchange. Each task combines its inputs in order, in the inputs' dtype, and stores the result converted to
+/// the dtype of its one output. All have one shape. One input is a copy, and none gives zeros. Only here can an input
+/// lie in another memory or process, and only here can a task's device be in another process, which makes it a send.
+struct Move {
+  Reduction reduction = Reduction::sum;
+  /// What the step's tasks amount to, over all processes, for a backend with native collectives.
+  Pattern pattern = Pattern::local;
+  /// For a named pattern, the groups of devices that exchange among themselves and have a member in this process.
+  std::vector<std::vector<int>> groups{};
+};
+
+/// Evaluates `expression` at each index. Inputs and outputs have one shape, and `index` terms count from the first
+/// output's origin. An output may be the very same view as an input. A value must not depend on where in a view it is.
+struct Map {
+  Expression expression{};
+};
+
+/// [kept..., reduced...] to [kept...]. The output's dtype is the input's or wider, and decides how values accumulate.
+struct Reduce {
+  Reduction reduction = Reduction::sum;
+};
+
+/// Inclusive sums along the last dimension, in one dtype: f64, f32 or i64.
+struct Scan {};
+
+/// a[batch..., rows..., depth...] times b[batch..., depth..., columns...] gives [batch..., rows..., columns...]. The
+/// fields count those dimensions. All three have one dtype, except that f32, f16 and bf16 may be mixed.
+struct Contract {
+  int batch = 0;
+  int rows = 0;
+  int columns = 0;
+  int depth = 0;
+  /// Optional. Its input 0 is the product and its input i is the task's input i + 1, of the outputs' shape; its results
+  /// are the outputs, which overlap no input. It has no `index` term.
+  std::optional<Expression> epilogue{};
+};
+
+/// source[outer..., n, inner...] and i64 indices of the output's shape [outer..., picked..., inner...], with `axis`
+/// outer dimensions. Each output element is the source's at that index, less the source's origin along `axis`. Where
+/// that falls outside the source, it is zero (for floats -0.0, which adds to nothing). An output may be f32 for a
+/// 16-bit source.
+struct Gather {
+  int axis = 0;
+};
+
+/// The mirror of Gather. Inputs are i64 indices and updates, both [outer..., picked..., inner...]; the output
+/// [outer..., n, inner...] has the updates' dtype. Updates apply in row-major order, and those whose index less the
+/// output's origin falls outside it are skipped.
+struct Scatter {
+  enum class Mode : std::uint8_t {
+    sum,      ///< The output starts as zeros, and updates add to it. Never f16 or bf16.
+    replace,  ///< The output keeps what it holds, except where an update replaces it.
+  };
+  int axis = 0;
+  Mode mode = Mode::sum;
+};
+
+/// A stable sort along the last dimension, with NaN above all else: [..., n] to the first k values [..., k] and their
+/// i64 positions [..., k].
+struct Sort {
+  bool descending = false;
+};
+
+// The rest are optional speed. The planner decomposes any that a backend does not claim through `supports`. Their float
+// inputs and outputs have one dtype unless said otherwise.
+
+/// [..., n] to the i64 position [...] of the first NaN, or else of the first largest or smallest value. n > 0.
+struct ArgReduce {
+  bool largest = true;
+};
+
+/// Along the last dimension, from x - max(x).
+struct Softmax {
+  bool log = false;
+};
+
+/// Over the last `dims` dimensions: (x - mean) / sqrt(variance + epsilon), or if not centered x / sqrt(mean(x²) +
+/// epsilon). With a second and a third input of x's shape, that is multiplied by the second and added to the third.
+struct Normalize {
+  int dims = 1;
+  bool centered = true;
+  double epsilon = 0;
+};
+
+/// (x, gradient of the normalized x) to the gradient of x.
+struct NormalizeGradient {
+  Normalize forward{};
+};
+
+/// Inputs: q[b, h, queries, d], k[b, g, keys, d], v[b, g, keys, e], then if `masked` a mask [b, h, queries, keys] (bool
+/// keeps what is true; a float of any dtype is added), then if `offset` a rank-0 i64.
+/// Outputs: softmax(scale q kᵀ + mask) v as [b, h, queries, e], and the scores' logsumexp [b, h, queries] in f32 or
+/// f64. Head i reads head (i + q's origin) / group - k's origin. If `causal`, query i sees keys up to i + q's origin +
+/// offset, and no later key or value is read.
+struct Attention {
+  double scale = 1;
+  std::int64_t group = 1;
+  bool causal = false;
+  bool masked = false;
+  bool offset = false;
+};
+
+/// Attention's inputs, then its two outputs, then the gradient of its first, to the gradients of q, k and v. The group
+/// is 1. The gradients of k and v may be f32 for 16-bit inputs.
+struct AttentionGradient {
+  Attention forward{};
+};
+
+/// One of the three products of x[n, g, c, h, w], weights[g, o, c, kh, kw] and y[n, g, o, oh, ow], where g counts
+/// groups and y[.., i, j] sums x[.., i * stride + ki * dilation - pad, ..] * weights[.., ki, kj]. Positions in x and y
+/// are global, so each view's origin counts, and whatever lies outside an input is zero. The output may be f32 for
+/// 16-bit inputs.
+struct Convolution {
+  enum class Role : std::uint8_t {
+    forward,          ///< (x, weights) to y.
+    input_gradient,   ///< (y, weights) to x.
+    weight_gradient,  ///< (x, y) to weights.
+  };
+  Role role = Role::forward;
+  std::array<std::int64_t, 2> strides{1, 1};
+  std::array<std::int64_t, 2> dilations{1, 1};
+  std::array<std::int64_t, 2> pads{0, 0};
+};
+
+/// Later releases add optional kernels, so leave a default branch when visiting one.
+using Kernel = std::variant<Move, Map, Reduce, Scan, Contract, Gather, Scatter, Sort, ArgReduce, Softmax, Normalize,
+                            NormalizeGradient, Attention, AttentionGradient, Convolution>;
+
+/// Whether a backend may decline `kernel`.
+inline bool is_optional(const Kernel& kernel) {
+  if (const auto* contract = std::get_if<Contract>(&kernel)) return contract->epilogue.has_value();
+  return kernel.index() > Kernel(Sort{}).index();
+}
+
+}  // namespace dtensor::backend

@@ -1,0 +1,89 @@
+// What a runtime needs from a kind of device.
+#pragma once
+#include <chrono>
+#include <concepts>
+#include <dtensor/graph/program.hpp>
+#include <dtensor/runtime/options.hpp>
+#include <memory>
+#include <span>
+
+namespace dtensor {
+namespace backend {
+
+/// Memory on one device.
+struct Buffer {
+  std::byte* data = nullptr;
+  std::size_t bytes = 0;
+  /// Whether this is a tensor's buffer that the call only reads, and that the next call may see unchanged.
+  bool is_constant = false;
+  /// Whatever the backend derives from a constant buffer, such as packed weights. The runtime drops it when the
+  /// contents change. Several calls may share the buffer, so the backend guards this itself.
+  std::shared_ptr<void> derived{};
+};
+
+/// Hears when each task ran. It may be called from any thread.
+class Observer {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+  virtual ~Observer() = default;
+  virtual void record(const Step& step, DeviceId device, Time start, Time stop) = 0;
+};
+
+/// What changes from one run of a program to the next.
+struct Frame {
+  std::span<Buffer* const> buffers{};
+  /// What `parameter` terms read.
+  std::span<const Scalar> scalars{};
+  /// Null unless the user is profiling. A backend may ignore it.
+  Observer* observer = nullptr;
+
+  /// The address of the element at index 0.
+  [[nodiscard]] std::byte* address(const View& view) const {
+    return view.buffer == View::no_buffer ? nullptr : buffers[view.buffer]->data + view.offset;
+  }
+};
+
+/// Call in a catch block. Throws the exception in flight as an Error that names the op and the device.
+[[noreturn]] inline void rethrow_from_task(const Step& step, DeviceId device) {
+  try {
+    throw;
+  } catch (const Error& error) {
+    throw Error(error.code(), "{} on device {}: {}", step.op, device, error.what());
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorCode::out_of_memory, "{} on device {}: out of memory. Use smaller shards.", step.op, device);
+  } catch (const std::exception& error) {
+    throw Error(ErrorCode::device_failure, "{} on device {}: {}", step.op, device, error.what());
+  } catch (...) {
+    throw Error(ErrorCode::device_failure, "{} on device {}: unknown exception", step.op, device);
+  }
+}
+
+}  // namespace backend
+
+/// A backend owns buffers and runs programs. Its members may be called from several threads at once.
+///
+/// It is constructed from the `RuntimeOptions`, and from a `B::Options` too if it has that type.
+/// - `allocate(device, bytes)` returns memory aligned for any element, or null if there is none. `bytes` is never 0.
+/// - `deallocate(device, address, bytes)` may be called while earlier work that uses the memory is still queued.
+/// - `write` and `read` copy from and to host memory, after earlier work, and are done with it when they return.
+/// - `compile(program)` returns anything; `run(that, frame)` runs it, or queues it.
+/// - `synchronize()` waits for queued work, and throws what went wrong in it.
+///
+/// Optional members:
+/// - `bool supports(const Kernel&)` claims optional kernels. The default is none.
+/// - `int memory_of(DeviceId)`: devices with one number read each other's buffers, and so hold one copy of a replica
+///   and compute it once. By default each device has a memory of its own.
+/// - `bool is_local(DeviceId)` says whether a device is in this process. By default all are.
+/// - `static constexpr bool host_memory = true` lets the runtime touch buffers directly, after `synchronize`.
+template <class B>
+concept Backend = requires(B& devices, DeviceId device, std::byte* address, std::size_t bytes,
+                           std::span<std::byte> host, backend::Program program, const backend::Frame& frame) {
+  { devices.allocate(device, bytes) } -> std::same_as<std::byte*>;
+  devices.deallocate(device, address, bytes);
+  devices.write(device, address, std::span<const std::byte>(host));
+  devices.read(device, static_cast<const std::byte*>(address), host);
+  devices.run(std::declval<const decltype(devices.compile(std::move(program)))&>(), frame);
+  devices.synchronize();
+};
+
+}  // namespace dtensor

@@ -1,0 +1,20 @@
+// How a runtime is set up.
+#pragma once
+#include <cstdint>
+#include <dtensor/sharding/memory_order.hpp>
+
+namespace dtensor {
+
+struct RuntimeOptions {
+  /// Logical devices, numbered from 0.
+  int devices = 1;
+  /// The most threads that compute, the caller included. 0 means one for each core that the process may use.
+  int threads = 0;
+  /// Past this many, the least recently used plan goes.
+  std::int64_t max_cached_plans = 4096;
+  /// The most bytes of freed buffers that are kept for reuse.
+  std::int64_t max_pooled_bytes = std::int64_t{1} << 30U;
+  MemoryOrderPolicy memory_order{};
+};
+
+}  // namespace dtensor

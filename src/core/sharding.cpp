@@ -1,0 +1,3 @@
+#include <dtensor/sharding/layout.ipp>
+#include <dtensor/sharding/memory_order.ipp>
+#include <dtensor/sharding/mesh.ipp>
