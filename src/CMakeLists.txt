@@ -10,3 +10,5 @@ add_library(dtensor_compiled ${sources})
 target_compile_definitions(dtensor_compiled PUBLIC DTENSOR_COMPILED)
 target_link_libraries(dtensor_compiled PUBLIC dtensor_core)
 dtensor_strict(dtensor_compiled)
+
+add_subdirectory(cpu)

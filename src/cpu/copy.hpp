@@ -1,0 +1,25 @@
+// A prepared copy between arrays of any rank, strides and dtypes.
+#pragma once
+#include "cpu/nest.hpp"
+#include "cpu/operation.hpp"
+
+namespace dtensor::cpu {
+
+class Copy {
+ public:
+  Copy(const Shape& shape, DType from_dtype, const Shape& from_strides, DType to_dtype, const Shape& to_strides,
+       const Loops& loops);
+
+  /// The arrays do not overlap.
+  void run(const std::byte* from, std::byte* to, const Context& context = {}) const;
+  [[nodiscard]] double cost() const { return cost_; }
+
+ private:
+  const Loops* loops_;
+  DType from_dtype_;
+  DType to_dtype_;
+  double cost_;
+  Tiling tiling_;
+};
+
+}  // namespace dtensor::cpu

@@ -1,0 +1,86 @@
+// Runs an Expression over two-dimensional tiles, one leaf loop at a time on blocks that stay in the first-level cache.
+#pragma once
+#include <span>
+#include <vector>
+
+#include "cpu/loops.hpp"
+#include "cpu/scratch.hpp"
+
+namespace dtensor::cpu {
+
+/// The values of an `index` term over a tile.
+struct Ramp {
+  Index start = 0;
+  Index row_step = 0;
+  Index column_step = 0;
+};
+
+/// An expression as a list of instructions.
+class Formula {
+ public:
+  struct Input {
+    DType dtype = DType::f32;
+    /// Whether all its elements are one, so that what depends on it alone is computed once.
+    bool uniform = false;
+  };
+
+  Formula(const backend::Expression& expression, std::span<const Input> inputs, std::span<const DType> outputs,
+          const Loops& loops);
+
+  /// Roughly the nanoseconds for each element.
+  [[nodiscard]] double cost() const { return cost_; }
+
+ private:
+  friend class Evaluator;
+  class Builder;
+
+  /// Makes one value, which has its instruction's number.
+  struct Instruction {
+    enum class Kind : std::uint8_t { input, constant, parameter, index, loop };
+    Kind kind = Kind::loop;
+    DType dtype = DType::f32;
+    bool uniform = false;
+    Scalar immediate{};
+    BlockLoop loop = nullptr;
+    std::array<int, 3> operands{-1, -1, -1};
+    /// The block of scratch memory that holds the value.
+    int slot = -1;
+  };
+
+  const Loops* loops_;
+  std::vector<Instruction> instructions_;
+  /// The instructions that run once, and those that run for each block.
+  std::vector<int> uniform_;
+  std::vector<int> varying_;
+  /// The value of each output.
+  std::vector<int> results_;
+  int slots_ = 0;
+  Index block_ = 0;
+  double cost_ = 0;
+};
+
+/// One thread's use of a formula. A local variable, best kept for many tiles.
+class Evaluator {
+ public:
+  /// Computes the uniform values. Only the uniform ones of `inputs` are read.
+  Evaluator(const Formula& formula, std::span<const Scalar> scalars, const Tile* inputs = nullptr);
+
+  /// An output may be the very same tile as an input. There is a ramp for each of the expression's `index_weights`.
+  void run(Index rows, Index columns, const Tile* inputs, const Tile* outputs, const Ramp* ramps = nullptr);
+
+ private:
+  struct Block;
+  [[nodiscard]] std::byte* slot_of(const Formula::Instruction& instruction) const;
+  void spread_uniforms(Index count);
+  void run_block(const Block& block, const Tile* inputs, const Tile* outputs, const Ramp* ramps);
+  void call(const Formula::Instruction& instruction, Index count, std::byte* out) const;
+
+  const Formula& formula_;
+  Scratch scratch_;
+  /// Where each value of the current block is.
+  std::byte** values_;
+  /// How many copies of each uniform value its slot holds.
+  Index spread_ = 1;
+};
+
+}  // namespace dtensor::cpu

@@ -1,0 +1,216 @@
+// The scalar ops that have a vector form.
+#include "cpu/kernels/vector_math.hpp"
+#include "cpu/loops.hpp"
+
+namespace dtensor::cpu::DTENSOR_ISA {
+namespace {
+
+using backend::ScalarOp;
+using Doubles = Vector<double>;
+
+/// `Op` takes one to three vectors. Its first operand holds `First`s, which are as many as a vector has `T`s.
+template <class Op, int arity, class T, class First = T>
+[[gnu::flatten]] void block_loop(Index size, void* out, const void* a, const void* b, const void* c) {
+  for_each_vector<lanes<T>>(size, [&](Index i, Index count) DTENSOR_BODY {
+    const auto operand = [&](const void* data)
+                             DTENSOR_BODY { return load<Vector<T>>(static_cast<const T*>(data) + i, count); };
+    const auto put = [&]<class V>(V value) DTENSOR_BODY { store(static_cast<LaneOf<V>*>(out) + i, value, count); };
+    const auto first = load<Vector<First, lanes<T>>>(static_cast<const First*>(a) + i, count);
+    if constexpr (arity == 1) put(Op{}(first));
+    if constexpr (arity == 2) put(Op{}(first, operand(b)));
+    if constexpr (arity == 3) put(Op{}(first, operand(b), operand(c)));
+  });
+}
+
+/// Adds loops on `T` to the table for `dtype`.
+template <class T>
+struct Entries {
+  template <class Op>
+  void add(ScalarOp op, Op /*function*/) const {
+    loops.apply[op][dtype] = block_loop<Op, (std::is_invocable_v<Op, Vector<T>> ? 1 : 2), T>;
+  }
+  Loops& loops;
+  DType dtype;
+};
+
+template <class Mask>
+DTENSOR_SIMD auto truth(Mask mask) {
+  return lanes_as<std::int32_t>(mask) & 1;
+}
+
+/// For floats and, so that they wrap, unsigned integers.
+template <class T>
+void add_arithmetic(Entries<T> table) {
+  using V = Vector<T>;
+  table.add(ScalarOp::negative, [](V x) { return -x; });
+  table.add(ScalarOp::add, [](V x, V y) { return x + y; });
+  table.add(ScalarOp::subtract, [](V x, V y) { return x - y; });
+  table.add(ScalarOp::multiply, [](V x, V y) { return x * y; });
+}
+
+template <class T>
+void add_ordering(Entries<T> table) {
+  using V = Vector<T>;
+  table.add(ScalarOp::sign, [](V x) { return x > 0 ? splat<V>(1) : (x < 0 ? splat<V>(-1) : x); });
+  table.add(ScalarOp::maximum, [](V x, V y) { return maximum(x, y); });
+  table.add(ScalarOp::minimum, [](V x, V y) { return minimum(x, y); });
+  table.add(ScalarOp::equal, [](V x, V y) { return truth(x == y); });
+  table.add(ScalarOp::not_equal, [](V x, V y) { return truth(x != y); });
+  table.add(ScalarOp::less, [](V x, V y) { return truth(x < y); });
+  table.add(ScalarOp::less_equal, [](V x, V y) { return truth(x <= y); });
+  const auto select = [](Vector<std::int32_t, lanes<T>> condition, V x, V y) {
+    return lanes_as<LaneOf<BitsOf<V>>>(condition) != 0 ? x : y;
+  };
+  table.loops.apply[ScalarOp::select][table.dtype] = block_loop<decltype(select), 3, T, std::int32_t>;
+}
+
+template <class T>
+void add_integers(Loops& loops, DType dtype) {
+  using V = Vector<std::make_unsigned_t<T>>;
+  const Entries<LaneOf<V>> table{loops, dtype};
+  add_arithmetic(table);
+  add_ordering(Entries<T>{loops, dtype});
+  table.add(ScalarOp::abs, [](V x) { return bits_as<Vector<T>>(x) < 0 ? -x : x; });
+  table.add(ScalarOp::bit_and, [](V x, V y) { return x & y; });
+  table.add(ScalarOp::bit_or, [](V x, V y) { return x | y; });
+  table.add(ScalarOp::bit_xor, [](V x, V y) { return x ^ y; });
+  table.add(ScalarOp::shift_right, [](V x, V y) { return x >> (y & (sizeof(T) == 8 ? 63U : 31U)); });
+}
+
+template <class T>
+void add_floats(Entries<T> table) {
+  using V = Vector<T>;
+  add_arithmetic(table);
+  add_ordering(table);
+  table.add(ScalarOp::abs, [](V x) { return abs(x); });
+  table.add(ScalarOp::floor, [](V x) { return floor(x); });
+  table.add(ScalarOp::ceil, [](V x) { return -floor(-x); });
+  table.add(ScalarOp::round, [](V x) { return round(x); });
+  table.add(ScalarOp::exp, [](V x) { return exp(x); });
+  table.add(ScalarOp::expm1, [](V x) { return expm1(x); });
+  table.add(ScalarOp::log, [](V x) { return log(x); });
+  table.add(ScalarOp::log1p, [](V x) { return log1p(x); });
+  table.add(ScalarOp::sqrt, [](V x) { return sqrt(x); });
+  table.add(ScalarOp::tanh, [](V x) { return tanh(x); });
+  table.add(ScalarOp::sigmoid, [](V x) { return sigmoid(x); });
+  table.add(ScalarOp::gelu_tanh, [](V x) { return gelu_tanh(x); });
+  table.add(ScalarOp::gelu_tanh_slope, [](V x) { return gelu_tanh_slope(x); });
+  table.add(ScalarOp::divide, [](V x, V y) { return x / y; });
+}
+
+/// Replaces the lanes in `hard` with what `exact` gives for them.
+template <class Mask, class Exact>
+DTENSOR_SIMD Doubles mend(Doubles value, Mask hard, const Exact& exact) {
+  if (!any_lane(hard)) return value;
+  for (int i = 0; i < lanes<double>; ++i) {
+    if (hard[i] != 0) value[i] = exact(i);
+  }
+  return value;
+}
+
+template <int terms, unsigned quarters>
+struct Sine {
+  Doubles operator()(Doubles x) const {
+    return mend(turned_sine<terms>(x, quarters), abs(x) > 1e6,
+                [&](int i) { return quarters == 0 ? __builtin_sin(x[i]) : __builtin_cos(x[i]); });
+  }
+};
+
+/// Exact enough to round to float.
+struct Power {
+  Doubles operator()(Doubles x, Doubles y) const {
+    const Doubles exponent = y * log(abs(x));
+    const Doubles size = exp(exponent);
+    const Doubles value = round(y / 2) * 2 != y ? with_sign_of(size, x) : size;
+    const auto hard = (exponent != exponent) | ((bits_as<BitsOf<Doubles>>(x) < 0) & (round(y) != y));
+    return mend(value, hard, [&](int i) { return __builtin_pow(x[i], y[i]); });
+  }
+};
+
+/// A loop on floats that computes in doubles.
+template <class Op>
+[[gnu::flatten]] void widened_loop(Index size, void* out, const void* a, const void* b, const void* /*c*/) {
+  for_each_vector<lanes<double>>(size, [&](Index i, Index count) DTENSOR_BODY {
+    const auto operand = [&](const void* data) DTENSOR_BODY {
+      return lanes_as<double>(load<Vector<float, lanes<double>>>(static_cast<const float*>(data) + i, count));
+    };
+    if constexpr (std::is_invocable_v<Op, Doubles>) {
+      store(static_cast<float*>(out) + i, lanes_as<float>(Op{}(operand(a))), count);
+    } else {
+      store(static_cast<float*>(out) + i, lanes_as<float>(Op{}(operand(a), operand(b))), count);
+    }
+  });
+}
+
+using Words = Vector<std::uint32_t>;
+using Pairs = Vector<std::uint64_t>;
+
+/// The low and the high words of two vectors of pairs, in an order that `weave` undoes.
+DTENSOR_SIMD void unweave(Pairs a, Pairs b, Words& low, Words& high) {
+  low = bits_as<Words>((a & 0xffffffffU) | (b << 32U));
+  high = bits_as<Words>((a >> 32U) | (b & ~std::uint64_t{0xffffffffU}));
+}
+
+DTENSOR_SIMD void weave(Words low, Words high, Pairs& a, Pairs& b) {
+  Words first;
+  Words second;
+  unweave(bits_as<Pairs>(low), bits_as<Pairs>(high), first, second);
+  a = bits_as<Pairs>(first);
+  b = bits_as<Pairs>(second);
+}
+
+void threefry_loop(Index size, void* out, const void* keys, const void* counters, const void* /*c*/) {
+  constexpr int half = lanes<std::uint64_t>;
+  for_each_vector<2 * half>(size, [&](Index i, Index count) DTENSOR_BODY {
+    const auto split = [&](const void* data, Words& low, Words& high) DTENSOR_BODY {
+      const auto* pairs = static_cast<const std::uint64_t*>(data) + i;
+      unweave(load<Pairs>(pairs, count), count > half ? load<Pairs>(pairs + half, count - half) : Pairs{}, low, high);
+    };
+    constexpr unsigned rotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
+    Words key[3];
+    Words x;
+    Words y;
+    split(keys, key[0], key[1]);
+    split(counters, x, y);
+    key[2] = key[0] ^ key[1] ^ 0x1bd11bdaU;
+    x += key[0];
+    y += key[1];
+#pragma GCC unroll 20
+    for (unsigned step = 1; step <= 20; ++step) {
+      const unsigned by = rotations[(step - 1) % 8];
+      x += y;
+      y = ((y << by) | (y >> (32 - by))) ^ x;
+      if (step % 4 != 0) continue;
+      x += key[step / 4 % 3];
+      y += key[(step / 4 + 1) % 3] + step / 4;
+    }
+    Pairs first;
+    Pairs second;
+    weave(x, y, first, second);
+    store(static_cast<std::uint64_t*>(out) + i, first, count);
+    if (count > half) store(static_cast<std::uint64_t*>(out) + i + half, second, count - half);
+  });
+}
+
+}  // namespace
+
+void add_elementwise_loops(Loops& loops) {
+  add_integers<std::int64_t>(loops, DType::i64);
+  add_integers<std::int32_t>(loops, DType::i32);
+  loops.apply[ScalarOp::threefry][DType::i64] = threefry_loop;
+
+  const Entries<double> doubles{loops, DType::f64};
+  add_floats(doubles);
+  doubles.add(ScalarOp::sin, Sine<8, 0>{});
+  doubles.add(ScalarOp::cos, Sine<8, 1>{});
+
+  const Entries<float> floats{loops, DType::f32};
+  add_floats(floats);
+  floats.add(ScalarOp::erf, [](Floats x) { return erf(x); });
+  floats.add(ScalarOp::gelu, [](Floats x) { return gelu(x); });
+  loops.apply[ScalarOp::sin][DType::f32] = widened_loop<Sine<5, 0>>;
+  loops.apply[ScalarOp::cos][DType::f32] = widened_loop<Sine<5, 1>>;
+  loops.apply[ScalarOp::pow][DType::f32] = widened_loop<Power>;
+}
+
+}  // namespace dtensor::cpu::DTENSOR_ISA

@@ -1,0 +1,233 @@
+// Vectors as wide as the instruction set of this build. They have the arithmetic operators, comparisons and `?:`.
+// The compiler never fuses a multiplication with an addition; `multiply_add` does.
+#pragma once
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define DTENSOR_SIMD [[gnu::always_inline]] inline
+
+namespace dtensor::cpu::DTENSOR_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int vector_bytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int vector_bytes = 32;
+#else
+inline constexpr int vector_bytes = 16;
+#endif
+
+template <class T>
+inline constexpr int lanes = vector_bytes / static_cast<int>(sizeof(T));
+
+template <class T, int count>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(count * sizeof(T))));  // NOLINT(modernize-use-using): GCC needs it.
+};
+template <class T, int count = lanes<T>>
+using Vector = typename VectorOf<T, count>::Type;
+
+template <class V>
+using LaneOf = std::remove_cvref_t<decltype(V{}[0])>;
+template <class V>
+inline constexpr int lanes_of = sizeof(V) / sizeof(LaneOf<V>);
+/// Signed integers of the same size and number.
+template <class V>
+using BitsOf = Vector<std::conditional_t<sizeof(LaneOf<V>) == 8, std::int64_t, std::int32_t>, lanes_of<V>>;
+/// Unsigned ones, which wrap.
+template <class V>
+using UnsignedOf = Vector<std::make_unsigned_t<LaneOf<BitsOf<V>>>, lanes_of<V>>;
+
+template <class To, class From>
+DTENSOR_SIMD To bits_as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+/// Converts each lane as a cast does.
+template <class To, class V>
+DTENSOR_SIMD Vector<To, lanes_of<V>> lanes_as(V value) {
+  return __builtin_convertvector(value, Vector<To, lanes_of<V>>);
+}
+
+template <class V, class T>
+DTENSOR_SIMD V splat(T value) {
+  return static_cast<LaneOf<V>>(value) - V{};
+}
+
+/// 0, 1, 2, ...
+template <class V>
+DTENSOR_SIMD V lane_numbers() {
+  V numbers{};
+#pragma GCC unroll 16
+  for (int i = 0; i < lanes_of<V>; ++i) numbers[i] = static_cast<LaneOf<V>>(i);
+  return numbers;
+}
+
+/// True in the first `count` lanes.
+template <class V>
+DTENSOR_SIMD auto first_lanes(std::int64_t count) {
+  return lane_numbers<BitsOf<V>>() < splat<BitsOf<V>>(count);
+}
+
+/// Addresses need only their element's alignment.
+template <class V>
+DTENSOR_SIMD V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <class V>
+DTENSOR_SIMD void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof(V));
+}
+
+/// The first `count` lanes, and zeros after them. Touches no other memory.
+template <class V>
+DTENSOR_SIMD V load(const void* from, std::int64_t count) {
+  if (count >= lanes_of<V>) return load<V>(from);
+  const std::int64_t bytes = count * static_cast<std::int64_t>(sizeof(LaneOf<V>));
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) return bits_as<V>(_mm512_maskz_loadu_epi8((1ULL << bytes) - 1, from));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(V) == 32 && sizeof(LaneOf<V>) >= 4) {
+    return bits_as<V>(_mm256_maskload_ps(static_cast<const float*>(from), bits_as<__m256i>(first_lanes<V>(count))));
+  }
+#endif
+  V value{};
+  __builtin_memcpy(&value, from, bytes);
+  return value;
+}
+
+template <class V>
+DTENSOR_SIMD void store(void* to, V value, std::int64_t count) {
+  if (count >= lanes_of<V>) return store(to, value);
+  const std::int64_t bytes = count * static_cast<std::int64_t>(sizeof(LaneOf<V>));
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi8(to, (1ULL << bytes) - 1, bits_as<__m512i>(value));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(V) == 32 && sizeof(LaneOf<V>) >= 4) {
+    return _mm256_maskstore_ps(static_cast<float*>(to), bits_as<__m256i>(first_lanes<V>(count)),
+                               bits_as<__m256>(value));
+  }
+#endif
+  const V copy = value;  // Only this path then needs the value in memory.
+  __builtin_memcpy(to, &copy, bytes);
+}
+
+/// Calls `body(first, count)` for each run of `width` of 0..size-1, and for the shorter last one.
+template <int width, class Body>
+DTENSOR_SIMD void for_each_vector(std::int64_t size, const Body& body) {
+  std::int64_t i = 0;
+  for (; i + width <= size; i += width) body(i, std::int64_t{width});
+  if (i < size) body(i, size - i);
+}
+/// Put this after the parameters of such a body, so that its whole vectors need no test.
+#define DTENSOR_BODY __attribute__((always_inline))
+
+/// a * b + c for whole vectors of floats, rounded once where the instruction set can.
+template <class V>
+DTENSOR_SIMD V multiply_add(V a, V b, V c) {
+  [[maybe_unused]] constexpr bool single = sizeof(LaneOf<V>) == 4;
+#if defined(__AVX512F__)
+  if constexpr (single) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (!single) return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  if constexpr (single) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (!single) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+#pragma GCC unroll 4
+  for (int i = 0; i < lanes_of<V>; ++i) {
+    if constexpr (single) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    if constexpr (!single) c[i] = __builtin_fma(a[i], b[i], c[i]);
+  }
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+/// NaN wins.
+template <class V>
+DTENSOR_SIMD V maximum(V a, V b) {
+  return a != a ? a : (a > b ? a : b);
+}
+template <class V>
+DTENSOR_SIMD V minimum(V a, V b) {
+  return a != a ? a : (a < b ? a : b);
+}
+
+/// Combines the lanes pairwise. `combine` takes vectors of any width.
+template <class V, class Combine>
+DTENSOR_SIMD LaneOf<V> fold_lanes(V value, const Combine& combine) {
+  if constexpr (lanes_of<V> == 1) {
+    return value[0];
+  } else {
+    using Half = Vector<LaneOf<V>, lanes_of<V> / 2>;
+    struct Halves {
+      Half low, high;
+    };
+    const auto halves = bits_as<Halves>(value);
+    return fold_lanes(combine(halves.low, halves.high), combine);
+  }
+}
+template <class V>
+DTENSOR_SIMD LaneOf<V> sum_of_lanes(V value) {
+  return fold_lanes(value, [](auto a, auto b) { return a + b; });
+}
+template <class V>
+DTENSOR_SIMD LaneOf<V> maximum_of_lanes(V value) {
+  return fold_lanes(value, [](auto a, auto b) { return maximum(a, b); });
+}
+template <class Mask>
+DTENSOR_SIMD bool any_lane(Mask mask) {
+  return fold_lanes(mask, [](auto a, auto b) { return a | b; }) != 0;
+}
+
+using Floats = Vector<float>;
+/// The bits of as many 16-bit floats as `Floats` has lanes.
+using Halves = Vector<std::uint16_t, lanes<float>>;
+
+DTENSOR_SIMD Floats from_bf16(Halves codes) { return bits_as<Floats>(lanes_as<std::uint32_t>(codes) << 16U); }
+
+DTENSOR_SIMD Halves to_bf16(Floats values) {
+  const auto bits = bits_as<UnsignedOf<Floats>>(values);
+  const auto rounded = bits + 0x7fffU + ((bits >> 16U) & 1U);
+  return lanes_as<std::uint16_t>((values != values ? bits | 0x400000U : rounded) >> 16U);
+}
+
+DTENSOR_SIMD Floats from_f16(Halves codes) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, bits_as<__m256i>(codes));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(bits_as<__m128i>(codes));
+#else
+  using Bits = BitsOf<Floats>;
+  const Bits code = lanes_as<std::int32_t>(codes);
+  const Bits size = code & 0x7fff;
+  Bits bits = size >= 0x7c00 ? (size << 13) | 0x7f800000 : (size << 13) + 0x38000000;
+  bits = size < 0x400 ? bits_as<Bits>(lanes_as<float>(size) * 0x1p-24F) : bits;
+  return bits_as<Floats>(bits | ((code & 0x8000) << 16));
+#endif
+}
+
+DTENSOR_SIMD Halves to_f16(Floats values) {
+#if defined(__AVX512F__)
+  return bits_as<Halves>(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+  using Bits = BitsOf<Floats>;
+  const Bits size = bits_as<Bits>(values) & 0x7fffffff;
+  Bits code = (size - 0x38000000 + 0xfff + ((size >> 13) & 1)) >> 13;
+  code = size < 0x38800000 ? bits_as<Bits>(bits_as<Floats>(size) + 0.5F) - 0x3f000000 : code;
+  code = size >= 0x47800000 ? splat<Bits>(0x7c00) : code;
+  code = size > 0x7f800000 ? splat<Bits>(0x7e00) : code;
+  return lanes_as<std::uint16_t>(code | ((bits_as<Bits>(values) >> 16) & 0x8000));
+#endif
+}
+
+}  // namespace dtensor::cpu::DTENSOR_ISA

@@ -1,0 +1,233 @@
+// Elementary functions on whole vectors of float or double. Infinities, NaN, signed zeros and subnormals come out as
+// from the C library, and no lane depends on another. The errors stated are in units in the last place (ulp).
+#pragma once
+#include "cpu/kernels/simd.hpp"
+
+namespace dtensor::cpu::DTENSOR_ISA {
+
+template <class V>
+struct FloatTraits {
+  using T = LaneOf<V>;
+  static constexpr bool single = sizeof(T) == 4;
+  static constexpr int fraction_bits = single ? 23 : 52;
+  static constexpr int bias = single ? 127 : 1023;
+  static constexpr T infinity = static_cast<T>(__builtin_inf());
+  static constexpr T smallest_normal = static_cast<T>(single ? 0x1p-126 : 0x1p-1022);
+  /// From here on, every float is a whole number.
+  static constexpr T whole = static_cast<T>(single ? 0x1p23 : 0x1p52);
+  /// Adding this rounds to a whole number, and leaves that in the low bits.
+  static constexpr T rounder = whole + whole / 2;
+  /// log(2), as a part whose small multiples are exact, and the rest.
+  static constexpr T log2_high = static_cast<T>(single ? 0.693359375 : 0x1.62e42feep-1);
+  static constexpr T log2_low = static_cast<T>(single ? -2.12194440054690583e-4 : 0x1.a39ef35793c76p-33);
+};
+
+template <class V>
+DTENSOR_SIMD V abs(V x) {
+  return bits_as<V>(bits_as<BitsOf<V>>(x) & ~bits_as<BitsOf<V>>(-V{}));
+}
+
+template <class V>
+DTENSOR_SIMD V with_sign_of(V size, V sign) {
+  return bits_as<V>(bits_as<BitsOf<V>>(abs(size)) | (bits_as<BitsOf<V>>(sign) & bits_as<BitsOf<V>>(-V{})));
+}
+
+/// Keeps NaN.
+template <class V>
+DTENSOR_SIMD V clamp(V x, double low, double high) {
+  x = splat<V>(low) > x ? splat<V>(low) : x;
+  return splat<V>(high) < x ? splat<V>(high) : x;
+}
+
+/// Ties to even.
+template <class V>
+DTENSOR_SIMD V round(V x) {
+  constexpr auto whole = FloatTraits<V>::whole;
+  return abs(x) < whole ? with_sign_of((abs(x) + whole) - whole, x) : x;
+}
+
+template <class V>
+DTENSOR_SIMD V floor(V x) {
+  const V nearest = round(x);
+  return nearest > x ? nearest - 1 : nearest;
+}
+
+template <class V>
+DTENSOR_SIMD V sqrt(V x) {
+  constexpr bool single = FloatTraits<V>::single;
+#if defined(__AVX512F__)
+  if constexpr (single) return _mm512_maskz_sqrt_ps(0xffff, x);
+  if constexpr (!single) return _mm512_maskz_sqrt_pd(0xff, x);
+#elif defined(__AVX2__)
+  if constexpr (single) return _mm256_sqrt_ps(x);
+  if constexpr (!single) return _mm256_sqrt_pd(x);
+#else
+#pragma GCC unroll 4
+  for (int i = 0; i < lanes_of<V>; ++i) {
+    if constexpr (single) x[i] = __builtin_sqrtf(x[i]);
+    if constexpr (!single) x[i] = __builtin_sqrt(x[i]);
+  }
+  return x;
+#endif
+}
+
+/// The first `terms` terms of a power series in `x`.
+template <int terms, class V>
+DTENSOR_SIMD V polynomial(V x, const double* coefficients) {
+  V sum = splat<V>(coefficients[terms - 1]);
+#pragma GCC unroll 16
+  for (int i = terms - 2; i >= 0; --i) sum = multiply_add(sum, x, splat<V>(coefficients[i]));
+  return sum;
+}
+
+/// 2 to the power of `n`, which must give a normal number.
+template <class V>
+DTENSOR_SIMD V power_of_two(BitsOf<V> n) {
+  return bits_as<V>((bits_as<UnsignedOf<V>>(n) + FloatTraits<V>::bias) << FloatTraits<V>::fraction_bits);
+}
+
+/// Writes exp(x) as 2^n (1 + result).
+template <class V>
+DTENSOR_SIMD V split_exp(V x, BitsOf<V>& n) {
+  using F = FloatTraits<V>;
+  constexpr double series[] = {1. / 2,     1. / 6,      1. / 24,      1. / 120,      1. / 720,       1. / 5040,
+                               1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+  const V shifted = multiply_add(x, splat<V>(1.4426950408889634), splat<V>(F::rounder));
+  const V whole = shifted - F::rounder;
+  n = bits_as<BitsOf<V>>(bits_as<UnsignedOf<V>>(shifted) - bits_as<UnsignedOf<V>>(splat<V>(F::rounder)));
+  const V rest = multiply_add(whole, splat<V>(-F::log2_low), multiply_add(whole, splat<V>(-F::log2_high), x));
+  return multiply_add(polynomial<(F::single ? 6 : 12)>(rest, series), rest * rest, rest);
+}
+
+/// Within 2 ulp.
+template <class V>
+DTENSOR_SIMD V exp(V x) {
+  constexpr bool single = FloatTraits<V>::single;
+  // Masked scores are common, and some processors are slow to underflow, so they skip it.
+  const auto vanishes = x < splat<V>(single ? -104 : -746);
+  const V highest = splat<V>(single ? 89 : 710);
+  BitsOf<V> n;
+  const V fraction = split_exp(vanishes ? V{} : (highest < x ? highest : x), n) + 1;
+  const BitsOf<V> half = n >> 1;  // Two steps reach the subnormals and infinity.
+  return vanishes ? V{} : fraction * power_of_two<V>(half) * power_of_two<V>(n - half);
+}
+
+/// expm1 for |x| <= 40.
+template <class V>
+DTENSOR_SIMD V small_expm1(V x) {
+  BitsOf<V> n;
+  const V fraction = split_exp(x, n);
+  const V scale = power_of_two<V>(n);
+  return multiply_add(fraction, scale, scale - 1);
+}
+
+/// Within 3 ulp.
+template <class V>
+DTENSOR_SIMD V expm1(V x) {
+  return x > 40 ? exp(x) : with_sign_of(small_expm1(clamp(x, -40, 40)), x);
+}
+
+/// Within 4 ulp.
+template <class V>
+DTENSOR_SIMD V tanh(V x) {
+  const V grown = small_expm1(clamp(abs(x) * 2, 0, 40));
+  return with_sign_of(grown / (grown + 2), x);
+}
+
+/// Within 4 ulp.
+template <class V>
+DTENSOR_SIMD V sigmoid(V x) {
+  const V small = exp(-abs(x));
+  return (x < 0 ? small : splat<V>(1)) / (small + 1);
+}
+
+/// Within 2 ulp.
+template <class V>
+DTENSOR_SIMD V log(V x) {
+  using F = FloatTraits<V>;
+  using Bits = UnsignedOf<V>;
+  constexpr double series[] = {2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
+  // x = 2^exponent (1 + f), with 1 + f between the roots of a half and of two.
+  const auto subnormal = x < F::smallest_normal;
+  const Bits bits = bits_as<Bits>(subnormal ? x * F::whole : x);
+  const Bits one = bits_as<Bits>(splat<V>(1));
+  const Bits biased = (bits + one - bits_as<Bits>(splat<V>(0.7071067811865476))) >> F::fraction_bits;
+  const V f = bits_as<V>(bits + one - (biased << F::fraction_bits)) - 1;
+  V exponent = bits_as<V>(biased + bits_as<Bits>(splat<V>(F::whole))) - (F::whole + F::bias);
+  exponent = subnormal ? exponent - F::fraction_bits : exponent;
+  // log(1 + f) = 2 atanh(s).
+  const V s = f / (f + 2);
+  const V tail = polynomial<(F::single ? 4 : 10)>(s * s, series) * (s * s);
+  const V small = multiply_add(s, tail - f, exponent * F::log2_low) + f;
+  const V result = x < F::infinity ? multiply_add(exponent, splat<V>(F::log2_high), small) : x;
+  return x <= 0 ? (x == 0 ? splat<V>(-F::infinity) : splat<V>(__builtin_nan(""))) : result;
+}
+
+/// Within 3 ulp.
+template <class V>
+DTENSOR_SIMD V log1p(V x) {
+  const V sum = x + 1;
+  const V lost = (x - (sum - 1)) / sum;
+  return sum == 1 ? x : log(sum) + (lost == lost ? lost : V{});
+}
+
+/// sin(x + quarters π/2) for doubles below a million in size, within 3 ulp when `terms` is 8.
+template <int terms, class V>
+DTENSOR_SIMD V turned_sine(V x, unsigned quarters) {
+  constexpr double sine[] = {-1. / 6,        1. / 120,        -1. / 5040,          1. / 362880,
+                             -1. / 39916800, 1. / 6227020800, -1. / 1307674368000, 1. / 355687428096000};
+  constexpr double cosine[] = {-1. / 2,       1. / 24,        -1. / 720,         1. / 40320,
+                               -1. / 3628800, 1. / 479001600, -1. / 87178291200, 1. / 20922789888000};
+  const V shifted = multiply_add(x, splat<V>(0.6366197723675814), splat<V>(FloatTraits<V>::rounder));
+  const V whole = shifted - FloatTraits<V>::rounder;
+  const V rest = x - whole * 0x1.921fb544p0 - whole * 0x1.0b4611a6p-34 - whole * 0x1.3198a2e037073p-69;
+  const V square = rest * rest;
+  const auto quadrant = bits_as<UnsignedOf<V>>(shifted) + quarters;
+  const V odd = rest * multiply_add(polynomial<terms>(square, sine), square, splat<V>(1));
+  const V even = multiply_add(polynomial<terms>(square, cosine), square, splat<V>(1));
+  const V value = (quadrant & 1U) != 0 ? even : odd;
+  return (quadrant & 2U) != 0 ? -value : value;
+}
+
+/// erfc(x) for x >= 0, as exp(-x²) times a Chebyshev fit in 1 / (1 + x/2).
+DTENSOR_SIMD Floats positive_erfc(Floats x) {
+  constexpr double fit[] = {0.510791349,  0.687160965,  0.558945078, 0.145740331,   -0.172097945,
+                            -0.102862961, 0.0982706735, 0.045199862, -0.0711085737, 0.0174617484};
+  const Floats t = 2 / (x + 2);
+  return polynomial<10>(t - 0.5F, fit) * t * exp(-x * x);
+}
+
+/// Within 3 ulp.
+DTENSOR_SIMD Floats erf(Floats x) {
+  constexpr double fit[] = {1.12837917,    -0.376126267,    0.112835947,   -0.026854212,
+                            0.00518908742, -0.000801686428, 7.87587505e-05};
+  return abs(x) < 1 ? polynomial<7>(x * x, fit) * x : with_sign_of(1 - positive_erfc(abs(x)), x);
+}
+
+// The two forms of gelu are within 4 ulp of the size of x.
+
+DTENSOR_SIMD Floats gelu(Floats x) {
+  const Floats tail = positive_erfc(abs(x) * 0.70710678F) * 0.5F;
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+/// (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2.
+template <class V>
+DTENSOR_SIMD V gelu_tanh_gate(V x) {
+  return sigmoid(x * multiply_add(x * x, splat<V>(1.5957691216057308 * 0.044715), splat<V>(1.5957691216057308)));
+}
+
+template <class V>
+DTENSOR_SIMD V gelu_tanh(V x) {
+  return x * gelu_tanh_gate(x);
+}
+
+template <class V>
+DTENSOR_SIMD V gelu_tanh_slope(V x) {
+  x = clamp(x, -40, 40);
+  const V gate = gelu_tanh_gate(x);
+  const V inner = multiply_add(x * x, splat<V>(1.5957691216057308 * 3 * 0.044715), splat<V>(1.5957691216057308));
+  return multiply_add(x * inner, gate * (1 - gate), gate);
+}
+
+}  // namespace dtensor::cpu::DTENSOR_ISA

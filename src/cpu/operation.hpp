@@ -1,0 +1,62 @@
+// A task made ready to run: shapes are analysed once, and each run only follows pointers.
+#pragma once
+#include <dtensor/core/function_ref.hpp>
+#include <dtensor/runtime/backend.hpp>
+
+#include "cpu/loops.hpp"
+#include "cpu/scratch.hpp"
+
+namespace dtensor::cpu {
+
+class Scheduler;
+
+/// The threads that an operation can call on.
+class Context {
+ public:
+  /// Only the calling thread.
+  Context() = default;
+  Context(Scheduler& scheduler, int seat);
+
+  /// The most threads that may take part in `parallel_for`.
+  [[nodiscard]] int threads() const { return threads_; }
+
+  /// Calls `body` for each of 0..count-1, in ascending order of starting, on this thread and any idle ones. Rethrows
+  /// what a call threw. A call should be worth ten microseconds or more, and must not use this context.
+  void parallel_for(Index count, detail::FunctionRef<void(Index)> body) const {
+    if (count > 1 && threads_ > 1) return share(count, body);
+    for (Index i = 0; i < count; ++i) body(i);
+  }
+
+ private:
+  void share(Index count, detail::FunctionRef<void(Index)> body) const;
+
+  Scheduler* scheduler_ = nullptr;
+  int seat_ = 0;
+  int threads_ = 1;
+};
+
+class Operation {
+ public:
+  virtual ~Operation() = default;
+  /// Several threads may run one operation at once, on different frames.
+  virtual void run(const backend::Frame& frame, const Context& context) const = 0;
+  /// Roughly the nanoseconds that one thread needs. Programs that cost little wake no thread.
+  [[nodiscard]] virtual double cost() const = 0;
+};
+
+using OperationPtr = std::unique_ptr<const Operation>;
+
+// The kernel and the task outlive the operation. At least one output has elements.
+OperationPtr prepare(const backend::Move& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Map& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Reduce& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Scan& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Gather& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Scatter& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Sort& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::ArgReduce& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Softmax& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::Normalize& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::NormalizeGradient& kernel, const backend::Task& task, const Loops& loops);
+
+}  // namespace dtensor::cpu
