@@ -7,7 +7,10 @@
 
 namespace dtensor {
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow"  // GCC takes the scoped names f16 and bf16 to hide the types.
 enum class DType : std::uint8_t { f64, f32, f16, bf16, i64, i32, i8, u8, boolean };
+#pragma GCC diagnostic pop
 
 inline constexpr DType all_dtypes[] = {DType::f64, DType::f32, DType::f16, DType::bf16,   DType::i64,
                                        DType::i32, DType::i8,  DType::u8,  DType::boolean};

@@ -1,0 +1,12 @@
+// All that a user of the CPU backend, or of a backend of their own, needs.
+#pragma once
+#include <dtensor/ops/relayout.hpp>
+#include <dtensor/runtime/dry_run.hpp>
+#include <dtensor/tensor/data.hpp>
+#include <dtensor/tensor/resource.hpp>
+#include <dtensor/tensor/scopes.hpp>
+#include <dtensor/tensor/tree.hpp>
+
+#ifndef DTENSOR_COMPILED
+#include <dtensor/definitions.hpp>
+#endif

@@ -1,0 +1,150 @@
+// A layout applied to a shape, in the form that planning works with.
+#pragma once
+#include <array>
+#include <dtensor/sharding/layout.hpp>
+#include <dtensor/sharding/reduction.hpp>
+
+namespace dtensor::detail {
+
+/// Bit i stands for mesh axis i.
+using AxisMask = std::uint32_t;
+
+constexpr AxisMask axis_bit(int axis) { return AxisMask{1} << static_cast<unsigned>(axis); }
+
+/// Indices of mesh axes, outermost first.
+class AxisList {
+ public:
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+  [[nodiscard]] const std::uint8_t* begin() const { return axes_.data(); }
+  [[nodiscard]] const std::uint8_t* end() const { return axes_.data() + size_; }
+  [[nodiscard]] AxisMask mask() const {
+    AxisMask bits = 0;
+    for (const int axis : *this) bits |= axis_bit(axis);
+    return bits;
+  }
+  void insert_at(int place, int axis) {
+    for (int i = size_++; i > place; --i) axes_[i] = axes_[i - 1];
+    axes_[place] = static_cast<std::uint8_t>(axis);
+  }
+  void push_back(int axis) { insert_at(size_, axis); }
+  [[nodiscard]] AxisList within(AxisMask kept) const {
+    AxisList list;
+    for (const int axis : *this) {
+      if ((kept & axis_bit(axis)) != 0) list.push_back(axis);
+    }
+    return list;
+  }
+  static AxisList of(AxisMask axes) {
+    AxisList list;
+    for (int axis = 0; axis < max_mesh_axes; ++axis) {
+      if ((axes & axis_bit(axis)) != 0) list.push_back(axis);
+    }
+    return list;
+  }
+
+  /// The product of the axes' sizes.
+  [[nodiscard]] int count(const Mesh& mesh) const {
+    int product = 1;
+    for (const int axis : *this) product *= mesh.axes()[axis].size;
+    return product;
+  }
+  /// The coordinates of a mesh position along these axes, as one number below `count`.
+  [[nodiscard]] int index_at(const Mesh& mesh, int position) const {
+    int index = 0;
+    for (const int axis : *this) {
+      const int size = mesh.axes()[axis].size;
+      index = index * size + position / mesh.axis_stride(axis) % size;
+    }
+    return index;
+  }
+  /// `position` moved along these axes so that `index_at` gives `index`.
+  [[nodiscard]] int moved_to(const Mesh& mesh, int position, int index) const {
+    for (int i = size_ - 1; i >= 0; --i) {
+      const int size = mesh.axes()[axes_[i]].size;
+      const int stride = mesh.axis_stride(axes_[i]);
+      position += (index % size - position / stride % size) * stride;
+      index /= size;
+    }
+    return position;
+  }
+
+  friend bool operator==(const AxisList&, const AxisList&) = default;
+  [[nodiscard]] Fingerprint fingerprint() const { return std::bit_cast<Fingerprint>(*this); }
+
+ private:
+  std::array<std::uint8_t, max_mesh_axes> axes_{};
+  std::uint8_t size_ = 0;
+};
+
+/// Maps a block [a, b) of one index space to the indices of a dimension that go with it:
+/// [floor((a scale + begin) / divisor), floor((b scale + end) / divisor)), clipped to the dimension, and then mirrored
+/// if `reversed`. An empty block maps to nothing. This is how a slice, a concatenation, a reshape or a halo keeps a
+/// split whose borders are not the usual ones.
+struct Window {
+  std::int64_t scale = 1;
+  std::int64_t divisor = 1;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  bool reversed = false;
+
+  [[nodiscard]] Interval operator()(Interval block, std::int64_t size) const;
+
+  friend bool operator==(const Window&, const Window&) = default;
+  friend void hash_into(Hasher& hasher, const Window& w) { hasher.add(w.scale, w.divisor, w.begin, w.end, w.reversed); }
+};
+
+/// How one dimension is split: `extent` indices are cut into the usual blocks, and `window` maps each to the dimension.
+struct Cut {
+  AxisList axes{};
+  std::int64_t extent = 0;
+  Window window{};
+
+  friend bool operator==(const Cut&, const Cut&) = default;
+};
+
+/// The box of every position of a mesh. A value that exists is cut without overlap; one that is needed may have halos.
+struct Tiling {
+  Mesh mesh;
+  Shape shape{};
+  SmallVector<Cut, 4> cuts{};
+  AxisMask partial = 0;
+  backend::Reduction reduction = backend::Reduction::sum;
+
+  /// Throws Error if the ranks differ.
+  static Tiling of(const Layout& layout, const Shape& shape);
+  static Tiling replicated(const Mesh& mesh, const Shape& shape);
+
+  /// The layout with the same axes, whose borders are the usual ones.
+  [[nodiscard]] Layout layout() const;
+  /// The tiling of that layout, with partial values combined.
+  [[nodiscard]] Tiling settled() const;
+
+  [[nodiscard]] int rank() const { return shape.rank(); }
+  [[nodiscard]] AxisMask split_axes() const;
+  /// The axes along which positions hold the same data.
+  [[nodiscard]] AxisMask replica_axes() const { return (axis_bit(mesh.rank()) - 1) & ~(split_axes() | partial); }
+  [[nodiscard]] bool has_usual_borders(int dim) const {
+    return cuts[dim].extent == shape[dim] && cuts[dim].window == Window{};
+  }
+  [[nodiscard]] Interval block(int dim, int index) const;
+  [[nodiscard]] Box box_at(int position) const;
+  /// At least the elements of any position's box.
+  [[nodiscard]] std::int64_t largest_shard() const;
+  /// The dtype in which shards are held: f16 and bf16 partial sums are f32.
+  [[nodiscard]] DType stored(DType dtype) const { return partial != 0 ? widened(dtype) : dtype; }
+
+  friend bool operator==(const Tiling&, const Tiling&) = default;
+  friend void hash_into(Hasher& hasher, const Tiling& tiling) {
+    hasher.add(tiling.mesh, tiling.shape, tiling.partial, tiling.reduction);
+    for (int dim = 0; dim < tiling.rank(); ++dim) {
+      hasher.add(tiling.cuts[dim].axes, tiling.has_usual_borders(dim));
+      if (!tiling.has_usual_borders(dim)) hasher.add(tiling.cuts[dim].extent, tiling.cuts[dim].window);
+    }
+  }
+};
+
+/// The names of the axes in `axes`.
+AxisNames axis_names(const Mesh& mesh, const AxisList& axes);
+
+}  // namespace dtensor::detail

@@ -1,0 +1,2 @@
+#include <dtensor/graph/graph.ipp>
+#include <dtensor/graph/primitives/structure.ipp>
