@@ -1,0 +1,47 @@
+// Ops that rearrange, select or repeat elements. Axes may be negative.
+#pragma once
+#include <dtensor/graph/value.hpp>
+
+namespace dtensor::detail {
+
+/// The shape to which NumPy broadcasts both. Throws Error if there is none.
+Shape broadcast_shapes(const Shape& a, const Shape& b);
+
+namespace build {
+
+Value broadcast_to(Value x, const Shape& shape);
+/// A constant that is part of the graph.
+Value full(Graph& graph, const Shape& shape, Scalar value, DType dtype);
+inline Value zeros_like(Value x) { return full(x.graph(), x.shape(), 0, x.dtype()); }
+
+/// One size may be -1.
+Value reshape(Value x, const Shape& shape);
+/// Merges the dimensions from `first` to `last`, inclusive.
+Value flatten(Value x, int first = 0, int last = -1);
+/// `all_axes` drops every dimension of size 1.
+Value squeeze(Value x, const Axes& axes);
+/// `axes` count in the result.
+Value expand_dims(Value x, const Axes& axes);
+Value transpose(Value x, const Shape& perm);
+Value move_axis(Value x, int from, int to);
+Value flip(Value x, const Axes& axes);
+
+/// One bound and step for each axis, as in Python. No steps means 1 throughout.
+Value slice(Value x, const Shape& starts, const Shape& stops, const Shape& steps = {});
+Value slice_axis(Value x, int axis, std::int64_t start, std::int64_t stop, std::int64_t step = 1);
+Values split(Value x, const Shape& sizes, int axis);
+
+Value concat(ValueSpan parts, int axis);
+Value stack(ValueSpan parts, int axis);
+/// Widths for each axis. `value` has rank 0 and takes the dtype of `x`; null means zero.
+Value pad(Value x, const Shape& before, const Shape& after, Value value = {});
+Value pad_axis(Value x, int axis, std::int64_t before, std::int64_t after, Value value = {});
+Value roll(Value x, std::int64_t shift, int axis);
+/// Each element `repeats` times in a row.
+Value repeat(Value x, std::int64_t repeats, int axis);
+
+Value tril(Value x, std::int64_t diagonal);
+Value triu(Value x, std::int64_t diagonal);
+
+}  // namespace build
+}  // namespace dtensor::detail
