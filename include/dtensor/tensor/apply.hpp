@@ -27,6 +27,9 @@ struct Operand {
   Scalar number;
 };
 
+/// An optional operand that is not given.
+inline constexpr std::optional<Operand> absent;
+
 /// An op's operands, and the part of its key that its attributes make.
 struct OpInputs {
   SmallVector<Operand, 4> operands;

@@ -1,0 +1,28 @@
+// Sums of products: one primitive serves matmul, einsum and their gradients.
+#pragma once
+#include <dtensor/graph/value.hpp>
+
+namespace dtensor::detail {
+
+/// A label for each dimension of a tensor. Labels count from 0, and no tensor has one twice.
+using Labels = Shape;
+
+/// A value whose dimensions have labels.
+struct Labelled {
+  Value value;
+  Labels labels;
+};
+
+namespace build {
+
+/// The product of `a` and `b`, summed over the labels that `result` lacks. Dimensions of one label have one size. The
+/// operands and `dtype` are all the same, or all among f32, f16 and bf16.
+Value contract(const Labelled& a, const Labelled& b, const Labels& result, DType dtype);
+
+Value matmul(Value x, Value y);
+/// `x` times the transpose of `weight`, plus `bias`, which may be null.
+Value linear(Value x, Value weight, Value bias);
+Value einsum(ValueSpan operands, std::string_view equation);
+
+}  // namespace build
+}  // namespace dtensor::detail

@@ -1,0 +1,121 @@
+// The layers of neural networks. Rows may be split: devices then exchange a few numbers a row, never the rows.
+#pragma once
+#include <dtensor/graph/primitives/attention.hpp>
+#include <dtensor/graph/primitives/nn.hpp>
+#include <dtensor/ops/position.hpp>
+
+namespace dtensor {
+
+/// Computed from x - max(x), so a row with NaN, +inf or only -inf is all NaN.
+template <Backend B>
+TensorWithLayout<B> softmax(const TensorWithLayout<B>& x, int axis = -1, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"softmax", site}, detail::build::softmax, x, axis);
+}
+template <Backend B>
+TensorWithLayout<B> log_softmax(const TensorWithLayout<B>& x, int axis = -1, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"log_softmax", site}, detail::build::log_softmax, x, axis);
+}
+
+struct NormalizeOptions {
+  double eps = 1e-5;
+};
+
+/// (x - mean) / sqrt(variance + eps) * weight + bias. `axes` are the last ones; weight and bias have their shape.
+template <Backend B>
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
+                               const TensorWithLayout<B>& bias, const Axes& axes = -1,
+                               const NormalizeOptions& options = {}, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"layer_norm", site}, detail::build::layer_norm, x, weight, bias, axes,
+                                            options.eps);
+}
+template <Backend B>
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight, const Axes& axes = -1,
+                               const NormalizeOptions& options = {}, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"layer_norm", site}, detail::build::layer_norm, x, weight, detail::absent,
+                                            axes, options.eps);
+}
+template <Backend B>
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const Axes& axes = -1,
+                               const NormalizeOptions& options = {}, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"layer_norm", site}, detail::build::layer_norm, x, detail::absent,
+                                            detail::absent, axes, options.eps);
+}
+
+/// x / sqrt(mean(x²) + eps) * weight, with `axes` and weight as for `layer_norm`.
+template <Backend B>
+TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight, const Axes& axes = -1,
+                             const NormalizeOptions& options = {}, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"rms_norm", site}, detail::build::rms_norm, x, weight, axes, options.eps);
+}
+template <Backend B>
+TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const Axes& axes = -1, const NormalizeOptions& options = {},
+                             detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"rms_norm", site}, detail::build::rms_norm, x, detail::absent, axes,
+                                            options.eps);
+}
+
+struct CrossEntropyOptions {
+  /// The mean is over the labels that are not ignored.
+  LossReduction reduction = LossReduction::mean;
+  /// A label that gives no loss and no gradient.
+  std::int64_t ignore_index = -100;
+};
+
+/// -log_softmax(logits) at each label. `labels` are integers with the shape of `logits` less `axis`.
+template <Backend B>
+TensorWithLayout<B> cross_entropy(const TensorWithLayout<B>& logits, const TensorWithLayout<B>& labels, int axis = -1,
+                                  const CrossEntropyOptions& options = {}, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"cross_entropy", site}, detail::build::cross_entropy, logits, labels, axis,
+                                            options.reduction, options.ignore_index);
+}
+
+struct AttentionOptions {
+  /// Query i sees keys 0 to i.
+  bool causal = false;
+  /// By default 1 / sqrt(depth of q).
+  std::optional<double> scale{};
+  /// Query i sees keys 0 to offset + i, whatever `causal` says, and later keys cost nothing. It is not negative.
+  std::optional<Position> query_offset{};
+};
+
+namespace detail {
+
+inline std::optional<Operand> query_offset_of(const AttentionOptions& options) {
+  return options.query_offset ? std::optional(operand_of(*options.query_offset)) : std::nullopt;
+}
+
+}  // namespace detail
+
+/// softmax(scale * q kᵀ + mask) v, on [batch, heads, length, depth]. With g times as many heads in q, head h uses head
+/// h / g of k and v. The mask broadcasts to [batch, heads, queries, keys]; a bool one keeps what is true.
+template <Backend B>
+TensorWithLayout<B> attention(const TensorWithLayout<B>& q, const TensorWithLayout<B>& k, const TensorWithLayout<B>& v,
+                              const TensorWithLayout<B>& mask, const AttentionOptions& options = {},
+                              detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"attention", site}, detail::build::attention, q, k, v, mask,
+                                            detail::query_offset_of(options), options.causal, options.scale);
+}
+template <Backend B>
+TensorWithLayout<B> attention(const TensorWithLayout<B>& q, const TensorWithLayout<B>& k, const TensorWithLayout<B>& v,
+                              const AttentionOptions& options = {}, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"attention", site}, detail::build::attention, q, k, v, detail::absent,
+                                            detail::query_offset_of(options), options.causal, options.scale);
+}
+
+struct RotaryOptions {
+  /// The position of index 0. It is not negative.
+  Position offset = 0;
+  double base = 10000;
+  /// Pair j is elements 2j and 2j + 1, and not j and j + depth / 2.
+  bool interleaved = false;
+};
+
+/// Turns pair j of the last dimension by the angle position * base^(-2j / depth). Positions count along `axis`.
+template <Backend B>
+TensorWithLayout<B> rotary_embedding(const TensorWithLayout<B>& x, int axis = -2, const RotaryOptions& options = {},
+                                     detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"rotary_embedding", site}, detail::build::rotary_embedding, x,
+                                            operand_of(options.offset), axis, options.base, options.interleaved);
+}
+
+}  // namespace dtensor

@@ -1,0 +1,56 @@
+// Ordering along an axis. Ties keep their order, and NaN is above all else.
+#pragma once
+#include <dtensor/graph/primitives/sort.hpp>
+#include <dtensor/tensor/apply.hpp>
+
+namespace dtensor {
+
+struct SortOptions {
+  bool descending = false;
+};
+
+struct TopKOptions {
+  bool largest = true;
+};
+
+template <Backend B>
+struct TopK {
+  /// Best first.
+  TensorWithLayout<B> values;
+  /// i64.
+  TensorWithLayout<B> indices;
+};
+
+/// The `k` best values along `axis` and their positions: `auto [values, indices] = top_k(x, 5)`. Over a split axis,
+/// devices exchange only their own best. Throws Error unless 0 <= k <= size.
+template <Backend B>
+TopK<B> top_k(const TensorWithLayout<B>& x, std::int64_t k, int axis = -1, const TopKOptions& options = {},
+              detail::Site site = {}) {
+  const auto results = detail::apply<std::vector<TensorWithLayout<B>>>({"top_k", site}, detail::build::top_k, x, k,
+                                                                       axis, options.largest);
+  return {results[0], results[1]};
+}
+
+/// Each row along `axis` is sorted on one device.
+template <Backend B>
+TensorWithLayout<B> sort(const TensorWithLayout<B>& x, int axis = -1, const SortOptions& options = {},
+                         detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"sort", site}, detail::build::sort, x, axis, options.descending);
+}
+
+/// The i64 positions from which `sort` takes its values.
+template <Backend B>
+TensorWithLayout<B> argsort(const TensorWithLayout<B>& x, int axis = -1, const SortOptions& options = {},
+                            detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"argsort", site}, detail::build::argsort, x, axis, options.descending);
+}
+
+}  // namespace dtensor
+
+template <dtensor::Backend B>
+struct fmt::formatter<dtensor::TopK<B>> : fmt::formatter<fmt::string_view> {
+  template <class Context>
+  auto format(const dtensor::TopK<B>& best, Context& context) const {
+    return fmt::format_to(context.out(), "values {}, indices {}", best.values, best.indices);
+  }
+};
