@@ -45,6 +45,7 @@ class Formula {
     std::array<int, 3> operands{-1, -1, -1};
     /// The block of scratch memory that holds the value.
     int slot = -1;
+    bool is_result = false;
   };
 
   const Loops* loops_;
@@ -52,9 +53,13 @@ class Formula {
   /// The instructions that run once, and those that run for each block.
   std::vector<int> uniform_;
   std::vector<int> varying_;
+  /// The uniform values that varying instructions read.
+  std::vector<int> spread_;
   /// The value of each output.
   std::vector<int> results_;
   int slots_ = 0;
+  int inputs_ = 0;
+  /// The most elements in a block.
   Index block_ = 0;
   double cost_ = 0;
 };

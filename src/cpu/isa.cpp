@@ -38,6 +38,8 @@ Isa best_allowed() {
 
 }  // namespace
 
+std::string_view to_string(Isa isa) { return isa_names[static_cast<int>(isa)]; }
+
 Isa choose_isa() {
   const int limit = static_cast<int>(std::min(best_of_processor(), best_allowed()));
   for (int level = limit; level >= 0; --level) {

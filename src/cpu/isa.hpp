@@ -5,10 +5,13 @@
 // linker could hand AVX code to a machine without it. A test checks this.
 #pragma once
 #include <cstdint>
+#include <string_view>
 
 namespace dtensor::cpu {
 
 enum class Isa : std::uint8_t { baseline, avx2, avx512 };
+
+std::string_view to_string(Isa isa);
 
 /// The best that is built, that the processor has, and that DTENSOR_ISA allows. Throws Error if there is none.
 Isa choose_isa();

@@ -1,5 +1,6 @@
 // The leaf loops from which operations are made, as a table for one instruction set. Strides count elements.
 #pragma once
+#include <cstdlib>
 #include <dtensor/graph/expression.hpp>
 #include <dtensor/sharding/reduction.hpp>
 
@@ -11,6 +12,17 @@ using Index = std::int64_t;
 
 /// Where the rows and columns of a two-dimensional array are.
 struct Tile {
+  /// The part that starts at the given element.
+  [[nodiscard]] Tile from(Index row, Index column, DType dtype) const {
+    return {data + (row * row_stride + column * column_stride) * size_of(dtype), row_stride, column_stride};
+  }
+  /// Whether that many rows and columns lie in row-major order with no gaps.
+  [[nodiscard]] bool is_dense(Index rows, Index columns) const {
+    return (column_stride == 1 || columns == 1) && (rows == 1 || row_stride == columns);
+  }
+  /// Whether a column's elements lie closer together than a row's.
+  [[nodiscard]] bool is_transposed() const { return row_stride != 0 && std::abs(row_stride) < std::abs(column_stride); }
+
   std::byte* data = nullptr;
   Index row_stride = 0;
   Index column_stride = 1;

@@ -15,6 +15,11 @@ Shape slice(const Shape& shape, int first, int last);
 
 /// One loop.
 struct Level {
+  /// Adds to `offsets` those of iteration `position`.
+  void advance(Index position, Offsets& offsets) const {
+    for (int array = 0; array < std::ssize(strides); ++array) offsets[array] += position * strides[array];
+  }
+
   Index size = 1;
   Offsets strides;
 };
@@ -46,12 +51,16 @@ class Nest {
 /// threads. Columns follow the first array's memory, and rows that of an array which is transposed against it.
 class Tiling {
  public:
-  /// `cost` is the nanoseconds for each element. The shape has elements.
+  /// `cost` is the nanoseconds for each element.
   Tiling(const Shape& shape, const std::vector<Shape>& strides, double cost);
 
   [[nodiscard]] Index chunks() const { return chunks_; }
   [[nodiscard]] Index row_stride(std::size_t array) const { return rows_.strides.data()[array]; }
   [[nodiscard]] Index column_stride(std::size_t array) const { return columns_.strides.data()[array]; }
+  /// The tile at `offsets` of the array whose element 0 is at `base`.
+  [[nodiscard]] Tile tile(std::size_t array, std::byte* base, DType dtype, const Offsets& offsets) const {
+    return {base + offsets.data()[array] * size_of(dtype), row_stride(array), column_stride(array)};
+  }
   void for_each_tile(Index chunk, detail::FunctionRef<void(Index rows, Index columns, const Offsets&)> visit) const;
 
  private:
@@ -62,8 +71,16 @@ class Tiling {
   Index tile_columns_ = 1;
   Index tiles_ = 1;
   Index tiles_per_chunk_ = 1;
-  Index chunks_ = 1;
+  Index chunks_ = 0;
 };
+
+struct Extent {
+  Index rows = 1;
+  Index columns = 1;
+};
+
+/// The blocks of at most `elements` in which to work through a tile: squarish if an array is transposed, and else long.
+Extent block_extent(Index rows, Index columns, Index elements, bool transposed);
 
 /// How many items of `cost` nanoseconds make a chunk that is worth handing to another thread.
 Index items_per_chunk(double cost);

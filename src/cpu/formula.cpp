@@ -1,0 +1,274 @@
+#include "cpu/formula.hpp"
+
+#include "cpu/nest.hpp"
+
+namespace dtensor::cpu {
+namespace {
+
+using backend::register_type;
+using backend::ScalarOp;
+
+bool is_comparison(ScalarOp op) { return op >= ScalarOp::equal && op <= ScalarOp::less_equal; }
+
+/// Whether `op` on values that a dtype can hold gives another such value.
+bool is_closed(ScalarOp op) {
+  using enum ScalarOp;
+  return op == maximum || op == minimum || op == select || op == bit_and || op == bit_or || op == bit_xor;
+}
+
+/// Roughly the nanoseconds for each f32 element.
+double cost_of(ScalarOp op) {
+  using enum ScalarOp;
+  if (op == pow || op == remainder || op == floor_divide || op == atan2) return 5;
+  if (op == threefry || op == check_range || (op >= exp && op <= gelu_tanh_slope)) return 0.7;
+  return 0.04;
+}
+
+/// The padding keeps slots from sharing cache sets.
+Index slot_bytes(Index block) { return block * 8 + 192; }
+
+void write_ramp(const Ramp& ramp, Index first, Index rows, Index columns, Index* out) {
+  for (Index r = 0; r < rows; ++r) {
+    const Index start = first + r * ramp.row_step;
+    const Index step = ramp.column_step;
+    for (Index c = 0; c < columns; ++c) *out++ = start + c * step;
+  }
+}
+
+}  // namespace
+
+/// Gives each term two values, as stored and in its register type, and then drops the instructions that nothing needs.
+class Formula::Builder {
+ public:
+  Builder(Formula& formula, std::span<const Input> inputs)
+      : formula_(formula), instructions_(formula.instructions_), inputs_(inputs) {}
+
+  void add(const backend::Term& term) {
+    terms_.push_back(backend::arity(term.op) == 0 ? as(leaf(term), term.dtype) : operation(term));
+  }
+
+  void add_result(int term, DType dtype) {
+    const int value = as(terms_[term], dtype).stored;
+    instructions_[value].is_result = true;
+    formula_.results_.push_back(value);
+    formula_.cost_ += access_cost(dtype);
+  }
+
+  void finish() {
+    const std::vector<int> last_use = last_uses();
+    std::vector<int> free_slots;
+    for (int i = 0; i < std::ssize(instructions_); ++i) {
+      if (last_use[i] >= 0) place(i, last_use, free_slots);
+    }
+    const auto hot_slots = formula_.slots_ - std::ssize(formula_.uniform_) + std::ssize(formula_.spread_);
+    formula_.block_ = hot_slots <= 5 ? 1024 : (hot_slots <= 12 ? 512 : 256);
+  }
+
+ private:
+  using Kind = Instruction::Kind;
+  struct Value {
+    int stored;
+    int wide;
+  };
+
+  [[nodiscard]] DType dtype_of(int value) const { return instructions_[value].dtype; }
+
+  int emit(const Instruction& instruction, double cost) {
+    instructions_.push_back(instruction);
+    costs_.push_back(cost);
+    return static_cast<int>(instructions_.size()) - 1;
+  }
+
+  int emit_loop(BlockLoop loop, DType dtype, std::array<int, 3> operands, double cost) {
+    const bool uniform = std::ranges::all_of(operands, [&](int v) { return v < 0 || instructions_[v].uniform; });
+    return emit({.dtype = dtype, .uniform = uniform, .loop = loop, .operands = operands}, cost);
+  }
+
+  int convert(int value, DType dtype) {
+    if (dtype_of(value) == dtype) return value;
+    return emit_loop(formula_.loops_->convert[dtype_of(value)][dtype], dtype, {value, -1, -1}, cost_of(ScalarOp::cast));
+  }
+
+  Value from_stored(int stored) { return {stored, convert(stored, register_type(dtype_of(stored)))}; }
+
+  Value as(Value value, DType dtype) {
+    return dtype_of(value.stored) == dtype ? value : from_stored(convert(value.wide, dtype));
+  }
+
+  Value leaf(const backend::Term& term) {
+    if (term.op == ScalarOp::input) {
+      const Input input = inputs_[term.immediate.bits()];
+      return from_stored(emit({Kind::input, input.dtype, input.uniform, term.immediate}, access_cost(input.dtype)));
+    }
+    if (term.op == ScalarOp::index) return from_stored(emit({Kind::index, DType::i64, false, term.immediate}, 0.3));
+    const Kind kind = term.op == ScalarOp::constant ? Kind::constant : Kind::parameter;
+    return from_stored(emit({kind, term.dtype, true, term.immediate}, 0));
+  }
+
+  Value operation(const backend::Term& term) {
+    const int arity = backend::arity(term.op);
+    const Value last = terms_[term.operands[arity - 1]];
+    if (term.op == ScalarOp::cast) return as(last, term.dtype);
+    const DType computed = dtype_of(last.wide);
+    const BlockLoop loop = formula_.loops_->apply[term.op][computed];
+    if (loop == nullptr) {
+      throw Error("scalar op {} does not take {}", static_cast<int>(term.op), dtype_of(last.stored));
+    }
+    std::array<int, 3> operands{-1, -1, -1};
+    for (int i = 0; i < arity; ++i) operands[i] = terms_[term.operands[i]].wide;
+    const bool compares = is_comparison(term.op);
+    const int wide = emit_loop(loop, compares ? DType::i32 : computed, operands, cost_of(term.op));
+    if (term.op == ScalarOp::check_range) checks_.push_back(wide);
+    const DType exact = compares ? DType::boolean : (is_closed(term.op) ? dtype_of(last.stored) : computed);
+    return as({convert(wide, exact), wide}, term.dtype);
+  }
+
+  /// The last instruction that needs each value, or -1 if none does.
+  [[nodiscard]] std::vector<int> last_uses() const {
+    const auto end = static_cast<int>(instructions_.size());
+    std::vector<int> last_use(end, -1);
+    for (const int value : checks_) last_use[value] = end;
+    for (const int value : formula_.results_) last_use[value] = end;
+    for (int i = end - 1; i >= 0; --i) {
+      for (const int operand : instructions_[i].operands) {
+        if (operand >= 0 && last_use[i] >= 0) last_use[operand] = std::max(last_use[operand], i);
+      }
+    }
+    return last_use;
+  }
+
+  void place(int value, const std::vector<int>& last_use, std::vector<int>& free_slots) {
+    Instruction& instruction = instructions_[value];
+    if (instruction.uniform || free_slots.empty()) free_slots.push_back(formula_.slots_++);
+    instruction.slot = free_slots.back();
+    free_slots.pop_back();
+    (instruction.uniform ? formula_.uniform_ : formula_.varying_).push_back(value);
+    if (instruction.uniform) return;
+    formula_.cost_ += costs_[value];
+    const auto add_once = [](std::vector<int>& list, int entry) {
+      if (std::ranges::find(list, entry) == list.end()) list.push_back(entry);
+    };
+    for (const int operand : instruction.operands) {
+      if (operand < 0) continue;
+      if (instructions_[operand].uniform) {
+        add_once(formula_.spread_, operand);
+      } else if (last_use[operand] == value) {
+        add_once(free_slots, instructions_[operand].slot);
+      }
+    }
+  }
+
+  Formula& formula_;
+  std::vector<Instruction>& instructions_;
+  std::span<const Input> inputs_;
+  std::vector<Value> terms_;
+  std::vector<double> costs_;
+  /// These run even if no result needs them.
+  std::vector<int> checks_;
+};
+
+Formula::Formula(const backend::Expression& expression, std::span<const Input> inputs, std::span<const DType> outputs,
+                 const Loops& loops)
+    : loops_(&loops), inputs_(static_cast<int>(inputs.size())) {
+  Builder builder(*this, inputs);
+  for (const backend::Term& term : expression.terms) builder.add(term);
+  for (std::size_t i = 0; i < outputs.size(); ++i) builder.add_result(expression.results[i], outputs[i]);
+  builder.finish();
+}
+
+struct Evaluator::Block {
+  Index row;
+  Index column;
+  Index rows;
+  Index columns;
+};
+
+Evaluator::Evaluator(const Formula& formula, std::span<const Scalar> scalars, const Tile* inputs)
+    : formula_(formula),
+      scratch_(formula.slots_ * slot_bytes(formula.block_) + std::ssize(formula.instructions_) * 8),
+      values_(reinterpret_cast<std::byte**>(scratch_.data() + formula.slots_ * slot_bytes(formula.block_))) {
+  using Kind = Formula::Instruction::Kind;
+  for (const int value : formula.uniform_) {
+    const Formula::Instruction& instruction = formula.instructions_[value];
+    std::byte* slot = values_[value] = slot_of(instruction);
+    const Index number = instruction.immediate.bits();
+    if (instruction.kind == Kind::constant) instruction.immediate.store(instruction.dtype, slot);
+    if (instruction.kind == Kind::parameter) scalars[number].store(instruction.dtype, slot);
+    if (instruction.kind == Kind::input) std::memcpy(slot, inputs[number].data, size_of(instruction.dtype));
+    if (instruction.kind == Kind::loop) call(instruction, 1, slot);
+  }
+}
+
+std::byte* Evaluator::slot_of(const Formula::Instruction& instruction) const {
+  return scratch_.data() + instruction.slot * slot_bytes(formula_.block_);
+}
+
+void Evaluator::call(const Formula::Instruction& instruction, Index count, std::byte* out) const {
+  const auto [a, b, c] = instruction.operands;
+  instruction.loop(count, out, values_[a], b < 0 ? nullptr : values_[b], c < 0 ? nullptr : values_[c]);
+}
+
+void Evaluator::spread_uniforms(Index count) {
+  if (count <= spread_) return;
+  for (const int value : formula_.spread_) {
+    formula_.loops_->copy[formula_.instructions_[value].dtype](1, count, {values_[value], 0, 0}, {values_[value]});
+  }
+  spread_ = count;
+}
+
+void Evaluator::run(Index rows, Index columns, const Tile* inputs, const Tile* outputs, const Ramp* ramps) {
+  if (rows == 0 || columns == 0) return;
+  if (formula_.varying_.empty()) return run_block({0, 0, rows, columns}, inputs, outputs, ramps);
+  const auto any_transposed = [](const Tile* tiles, Index count) {
+    return std::any_of(tiles, tiles + count, [](const Tile& tile) { return tile.is_transposed(); });
+  };
+  const bool transposed =
+      rows > 1 && (any_transposed(inputs, formula_.inputs_) || any_transposed(outputs, std::ssize(formula_.results_)));
+  const Extent block = block_extent(rows, columns, formula_.block_, transposed);
+  spread_uniforms(block.rows * block.columns);
+  for (Index r = 0; r < rows; r += block.rows) {
+    for (Index c = 0; c < columns; c += block.columns) {
+      run_block({r, c, std::min(block.rows, rows - r), std::min(block.columns, columns - c)}, inputs, outputs, ramps);
+    }
+  }
+}
+
+void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* outputs, const Ramp* ramps) {
+  using Kind = Formula::Instruction::Kind;
+  const auto [row, column, rows, columns] = block;
+  const std::vector<int>& results = formula_.results_;
+  for (const int value : formula_.varying_) {
+    const Formula::Instruction& instruction = formula_.instructions_[value];
+    std::byte*& place = values_[value] = slot_of(instruction);
+    if (instruction.kind == Kind::input) {
+      const Tile tile = inputs[instruction.immediate.bits()].from(row, column, instruction.dtype);
+      // An input that is also a result could be overwritten before it is stored.
+      if (tile.is_dense(rows, columns) && !instruction.is_result) {
+        place = tile.data;
+      } else {
+        formula_.loops_->copy[instruction.dtype](rows, columns, tile, {place, columns, 1});
+      }
+    } else if (instruction.kind == Kind::index) {
+      const Ramp& ramp = ramps[instruction.immediate.bits()];
+      const Index first = ramp.start + row * ramp.row_step + column * ramp.column_step;
+      write_ramp(ramp, first, rows, columns, reinterpret_cast<Index*>(place));
+    } else {
+      // The last instruction may write straight to its output, as nothing reads an input after it.
+      if (instruction.is_result && value == formula_.varying_.back()) {
+        const Tile& output = outputs[std::ranges::find(results, value) - results.begin()];
+        if (output.is_dense(rows, columns)) place = output.from(row, column, instruction.dtype).data;
+      }
+      call(instruction, rows * columns, place);
+    }
+  }
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const Formula::Instruction& instruction = formula_.instructions_[results[i]];
+    const Tile output = outputs[i].from(row, column, instruction.dtype);
+    std::byte* value = values_[results[i]];
+    if (value == output.data) continue;
+    const Tile computed = instruction.uniform ? Tile{value, 0, 0} : Tile{value, columns, 1};
+    formula_.loops_->copy[instruction.dtype](rows, columns, computed, output);
+  }
+}
+
+}  // namespace dtensor::cpu

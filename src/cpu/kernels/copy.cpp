@@ -1,0 +1,203 @@
+// Strided copies, and the conversions to and from the register types.
+#include <utility>
+
+#include "cpu/kernels/simd.hpp"
+#include "cpu/loops.hpp"
+
+namespace dtensor::cpu::DTENSOR_ISA {
+namespace {
+
+/// An element that is only moved. It may alias any type.
+template <class T>
+DTENSOR_SIMD void move_element(T* to, const T* from) {
+  store(to, load<T>(from));
+}
+
+template <class T>
+struct Array {
+  explicit Array(const Tile& tile)
+      : data(reinterpret_cast<T*>(tile.data)), row_stride(tile.row_stride), column_stride(tile.column_stride) {}
+  [[nodiscard]] T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
+
+  T* data;
+  Index row_stride;
+  Index column_stride;
+};
+
+template <class T>
+void copy_elements(Index rows, Index columns, const Array<T> from, const Array<T> to) {
+  constexpr Index strip = 128;
+  if (columns >= 8 || columns >= rows) {
+    for (Index r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+      for (Index c = 0; c < columns; ++c) move_element(to.at(r, c), from.at(r, c));
+    }
+    return;
+  }
+  for (Index first = 0; first < rows; first += strip) {
+    const Index last = first + strip < rows ? first + strip : rows;
+    for (Index c = 0; c < columns; ++c) {
+#pragma GCC unroll 4
+      for (Index r = first; r < last; ++r) move_element(to.at(r, c), from.at(r, c));
+    }
+  }
+}
+
+/// Rows of at least `width` elements, whose last vector may overlap the one before.
+template <class T, int width>
+void copy_rows(Index rows, Index columns, const Array<T> from, const Array<T> to) {
+  using V = Vector<T, width>;
+  constexpr Index library_wins = 2048 / sizeof(T);
+  const Index last = columns - width;
+  for (Index r = 0; r < rows; ++r) {
+    const T* source = from.at(r, 0);
+    T* target = to.at(r, 0);
+    if (from.column_stride == 0) {
+      const V value = splat<V>(load<T>(source));
+#pragma GCC unroll 4
+      for (Index c = 0; c < last; c += width) store(target + c, value);
+      store(target + last, value);
+    } else if (columns >= library_wins) {
+      __builtin_memmove(target, source, columns * sizeof(T));
+    } else {
+      // Taking the last vector first keeps the compiler from calling the library after all.
+      const V end = load<V>(source + last);
+      for (Index c = 0; c < last; c += width) store(target + c, load<V>(source + c));
+      store(target + last, end);
+    }
+  }
+}
+
+template <int first, class V, int... i>
+DTENSOR_SIMD V zip(V a, V b, std::integer_sequence<int, i...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (first + i / 2 + i % 2 * lanes_of<V>)...);
+}
+
+/// Transposes a square whose side is 16 bytes, by zipping its upper and lower halves until each lane is home.
+template <class T>
+DTENSOR_SIMD void transpose_square(const T* from, Index from_stride, T* to, Index to_stride) {
+  constexpr int side = 16 / sizeof(T);
+  constexpr auto numbers = std::make_integer_sequence<int, side>{};
+  Vector<T, side> rows[2][side];
+  int now = 0;
+#pragma GCC unroll 16
+  for (int i = 0; i < side; ++i) rows[0][i] = load<Vector<T, side>>(from + i * from_stride);
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(side); ++round, now ^= 1) {
+#pragma GCC unroll 8
+    for (int i = 0; i < side / 2; ++i) {
+      rows[now ^ 1][2 * i] = zip<0>(rows[now][i], rows[now][i + side / 2], numbers);
+      rows[now ^ 1][2 * i + 1] = zip<side / 2>(rows[now][i], rows[now][i + side / 2], numbers);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < side; ++i) store(to + i * to_stride, rows[now][i]);
+}
+
+/// Works on one cache line of each source column at a time. Squares at the edges overlap their neighbours.
+template <class T>
+void transpose(Index rows, Index columns, const Array<T> from, const Array<T> to) {
+  constexpr Index side = 16 / sizeof(T);
+  constexpr Index line = 64 / sizeof(T);
+  for (Index first = 0; first < rows; first += line) {
+    for (Index c = 0; c < columns; c += side) {
+      const Index column = c + side <= columns ? c : columns - side;
+      for (Index r = first; r < first + line && r < rows; r += side) {
+        const Index row = r + side <= rows ? r : rows - side;
+        transpose_square(from.at(row, column), from.column_stride, to.at(row, column), to.row_stride);
+      }
+    }
+  }
+}
+
+template <class T>
+void copy_loop(Index rows, Index columns, const Tile& from, const Tile& to) {
+  constexpr int side = 16 / sizeof(T);
+  if (rows > 1 && to.row_stride == 1 && (to.column_stride != 1 || columns == 1)) {
+    return copy_loop<T>(columns, rows, {from.data, from.column_stride, from.row_stride},
+                        {to.data, to.column_stride == 1 ? 0 : to.column_stride, 1});
+  }
+  const Array<T> source(from);
+  const Array<T> target(to);
+  if (to.column_stride == 1 && columns >= side) {
+    if (from.column_stride == 0 || from.column_stride == 1) {
+      return (columns >= lanes<T> ? copy_rows<T, lanes<T>> : copy_rows<T, side>)(rows, columns, source, target);
+    }
+    if (from.row_stride == 1 && rows >= side) return transpose(rows, columns, source, target);
+  }
+  copy_elements(rows, columns, source, target);
+}
+
+/// Converts integers one doubling or halving at a time, which compilers do with vectors.
+template <class To, class V>
+DTENSOR_SIMD Vector<To, lanes_of<V>> resized(V value) {
+  constexpr std::size_t from = sizeof(LaneOf<V>);
+  if constexpr (from * 2 < sizeof(To)) {
+    return resized<To>(lanes_as<std::conditional_t<from == 1, std::int16_t, std::int32_t>>(value));
+  } else if constexpr (from > sizeof(To) * 2) {
+    return resized<To>(lanes_as<std::conditional_t<from == 8, std::int32_t, std::int16_t>>(value));
+  } else {
+    return lanes_as<To>(value);
+  }
+}
+
+/// As `detail::convert`.
+template <class To, class V>
+DTENSOR_SIMD auto converted(V value) {
+  using From = LaneOf<V>;
+  if constexpr (std::is_same_v<To, bool>) {
+    return resized<std::uint8_t>((value != 0) & 1);
+  } else if constexpr (std::is_floating_point_v<To>) {
+    return lanes_as<To>(value);
+  } else if constexpr (std::is_integral_v<From>) {
+    return resized<To>(value);
+  } else {
+    using Wide = std::conditional_t<sizeof(To) == 8, std::int64_t, std::int32_t>;
+    using Result = Vector<Wide, lanes_of<V>>;
+    constexpr Wide highest = std::numeric_limits<Wide>::max();
+    constexpr auto limit = -static_cast<From>(-highest - 1);
+    const V inside = value >= -limit ? (value < limit ? value : V{}) : (value < 0 ? splat<V>(-limit) : V{});
+    return resized<To>(lanes_as<Wide>(value >= limit) != 0 ? splat<Result>(highest) : lanes_as<Wide>(inside));
+  }
+}
+
+template <class V, auto convert>
+void convert_loop(Index size, void* out, const void* in, const void* /*b*/, const void* /*c*/) {
+  for_each_vector<lanes_of<V>>(size, [&](Index i, Index count) DTENSOR_BODY {
+    const auto result = convert(load<V>(static_cast<const LaneOf<V>*>(in) + i, count));
+    store(static_cast<LaneOf<decltype(result)>*>(out) + i, result, count);
+  });
+}
+
+template <class From, class... To>
+void add_conversions(Loops& loops, DType from) {
+  const auto add = [&]<class T>(T) {
+    using V = Vector<From, (sizeof(T) > sizeof(From) ? lanes<T> : lanes<From>)>;
+    loops.convert[from][dtype_of<T>] = convert_loop<V, converted<T, V>>;
+  };
+  (add(To{}), ...);
+}
+
+}  // namespace
+
+void add_copy_loops(Loops& loops) {
+  using enum DType;
+  loops.copy[f64] = loops.copy[i64] = copy_loop<std::uint64_t>;
+  loops.copy[f32] = loops.copy[i32] = copy_loop<std::uint32_t>;
+  loops.copy[f16] = loops.copy[bf16] = copy_loop<std::uint16_t>;
+  loops.copy[i8] = loops.copy[u8] = loops.copy[boolean] = copy_loop<std::uint8_t>;
+
+  add_conversions<double, float, std::int64_t, std::int32_t, std::int8_t, std::uint8_t, bool>(loops, f64);
+  add_conversions<float, double, std::int64_t, std::int32_t, std::int8_t, std::uint8_t, bool>(loops, f32);
+  add_conversions<std::int64_t, double, float, std::int32_t, std::int8_t, std::uint8_t, bool>(loops, i64);
+  add_conversions<std::int32_t, double, float, std::int64_t, std::int8_t, std::uint8_t, bool>(loops, i32);
+  add_conversions<std::int8_t, std::int32_t>(loops, i8);
+  add_conversions<std::uint8_t, std::int32_t>(loops, u8);
+  loops.convert[boolean][i32] = loops.convert[u8][i32];
+  loops.convert[f16][f32] = convert_loop<Halves, from_f16>;
+  loops.convert[bf16][f32] = convert_loop<Halves, from_bf16>;
+  loops.convert[f32][f16] = convert_loop<Floats, to_f16>;
+  loops.convert[f32][bf16] = convert_loop<Floats, to_bf16>;
+}
+
+}  // namespace dtensor::cpu::DTENSOR_ISA

@@ -1,0 +1,254 @@
+// Gather and Scatter. Where an index is the same along a row, whole rows move at once.
+#include "cpu/copy.hpp"
+
+namespace dtensor::cpu {
+namespace {
+
+using backend::View;
+using detail::ceil_divide;
+
+/// A shorter row goes element by element.
+constexpr Index long_row = 8;
+
+/// The dimension that indices point into.
+struct Axis {
+  Axis(const View& view, int axis) : origin(view.origin[axis]), size(view.shape[axis]), stride(view.strides[axis]) {}
+
+  /// The offset of a global index, if the view holds it.
+  [[nodiscard]] std::optional<Index> offset_of(Index index) const {
+    if (index < origin || index - origin >= size) return std::nullopt;
+    return (index - origin) * stride;
+  }
+
+  Index origin;
+  Index size;
+  Index stride;
+};
+
+/// The strides of [outer..., n, inner...] over the index space [outer..., picked..., inner...] of rank `rank`.
+Shape strides_over_indices(const View& view, int axis, int rank) {
+  Shape strides = slice(view.strides, 0, axis);
+  strides.resize(axis + rank - view.shape.rank() + 1, 0);
+  strides.append(slice(view.strides, axis + 1, view.shape.rank()));
+  return strides;
+}
+
+template <class T>
+T& element(const Tile& tile, Index row, Index column, Index offset = 0) {
+  return reinterpret_cast<T*>(tile.data)[row * tile.row_stride + column * tile.column_stride + offset];
+}
+
+/// The tiles of one step: the indices, the array that they point into, and the array that has their shape.
+struct Tiles {
+  Tile indices;
+  Tile indexed;
+  Tile plain;
+};
+
+using ElementLoop = void (*)(Index rows, Index columns, Axis axis, Tiles tiles);
+
+template <class From, class To>
+void gather_elements(Index rows, Index columns, Axis axis, Tiles tiles) {
+  constexpr To nothing = detail::convert<To>(-0.0F);
+  for (Index r = 0; r < rows; ++r) {
+    for (Index c = 0; c < columns; ++c) {
+      const std::optional<Index> offset = axis.offset_of(element<Index>(tiles.indices, r, c));
+      element<To>(tiles.plain, r, c) =
+          offset ? detail::convert<To>(element<From>(tiles.indexed, r, c, *offset)) : nothing;
+    }
+  }
+}
+
+template <class T, bool sums>
+void scatter_elements(Index rows, Index columns, Axis axis, Tiles tiles) {
+  for (Index r = 0; r < rows; ++r) {
+    for (Index c = 0; c < columns; ++c) {
+      const std::optional<Index> offset = axis.offset_of(element<Index>(tiles.indices, r, c));
+      if (!offset) continue;
+      T& target = element<T>(tiles.indexed, r, c, *offset);
+      const T update = element<T>(tiles.plain, r, c);
+      if constexpr (!sums) {
+        target = update;
+      } else if constexpr (std::is_integral_v<T>) {
+        target = static_cast<T>(static_cast<std::uint64_t>(target) + static_cast<std::uint64_t>(update));
+      } else {
+        target = static_cast<T>(target + update);
+      }
+    }
+  }
+}
+
+class GatherOperation final : public Operation {
+ public:
+  GatherOperation(int axis, const backend::Task& task, const Loops& loops)
+      : source_(task.inputs[0]),
+        indices_(task.inputs[1]),
+        output_(task.outputs[0]),
+        loops_(loops),
+        axis_(source_, axis),
+        element_cost_(output_.shape.rank() > 0 && indices_.strides.back() == 0 ? 3 * access_cost(output_.dtype) : 1.5),
+        tiling_(output_.shape,
+                {output_.strides, indices_.strides, strides_over_indices(source_, axis, output_.shape.rank())},
+                element_cost_),
+        elements_(visit_dtype(source_.dtype, [&]<class T>(T) -> ElementLoop {
+          using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
+          return source_.dtype == output_.dtype ? gather_elements<T, T> : gather_elements<T, Wide>;
+        })) {
+    Scalar(-0.0).store(output_.dtype, nothing_);
+  }
+
+  void run(const backend::Frame& frame, const Context& context) const override {
+    context.parallel_for(tiling_.chunks(), [&](Index chunk) {
+      tiling_.for_each_tile(chunk, [&](Index rows, Index columns, const Offsets& offsets) {
+        const Tiles tiles{tiling_.tile(1, frame.address(indices_), DType::i64, offsets),
+                          axis_.size == 0 ? Tile{} : tiling_.tile(2, frame.address(source_), source_.dtype, offsets),
+                          tiling_.tile(0, frame.address(output_), output_.dtype, offsets)};
+        if (tiles.indices.column_stride != 0 || columns < long_row) return elements_(rows, columns, axis_, tiles);
+        for (Index r = 0; r < rows; ++r) gather_row(r, columns, tiles);
+      });
+    });
+  }
+
+  [[nodiscard]] double cost() const override { return element_cost_ * static_cast<double>(output_.shape.elements()); }
+
+ private:
+  void gather_row(Index row, Index columns, const Tiles& tiles) const {
+    const Tile to = tiles.plain.from(row, 0, output_.dtype);
+    const std::optional<Index> offset = axis_.offset_of(element<Index>(tiles.indices, row, 0));
+    if (!offset) return loops_.copy[output_.dtype](1, columns, {const_cast<std::byte*>(nothing_), 0, 0}, to);
+    Tile from = tiles.indexed.from(row, 0, source_.dtype);
+    from.data += *offset * size_of(source_.dtype);
+    copy_tile(loops_, 1, columns, source_.dtype, from, output_.dtype, to);
+  }
+
+  const View& source_;
+  const View& indices_;
+  const View& output_;
+  const Loops& loops_;
+  Axis axis_;
+  double element_cost_;
+  Tiling tiling_;
+  ElementLoop elements_;
+  alignas(8) std::byte nothing_[8]{};
+};
+
+/// Only updates that differ in the picked dimensions can collide. So each thread takes a strip of the other dimensions,
+/// and goes through the picked ones in order.
+class ScatterOperation final : public Operation {
+ public:
+  ScatterOperation(const backend::Scatter& kernel, const backend::Task& task, const Loops& loops)
+      : indices_(task.inputs[0]),
+        updates_(task.inputs[1]),
+        output_(task.outputs[0]),
+        loops_(loops),
+        sums_(kernel.mode == backend::Scatter::Mode::sum),
+        axis_(output_, kernel.axis),
+        picked_(nest_over(kernel.axis, true)),
+        others_(nest_over(kernel.axis, false)),
+        rows_(picked_.take_innermost()),
+        columns_(others_.take_innermost()),
+        elements_(visit_dtype(output_.dtype, [&]<class T>(T) -> ElementLoop {
+          return sums_ ? scatter_elements<T, true> : scatter_elements<T, false>;
+        })) {
+    const DType dtype = output_.dtype;
+    if (sums_)
+      clear_.emplace(output_.shape, dtype, Shape::filled(output_.shape.rank(), 0), dtype, output_.strides, loops);
+    const bool adds_rows =
+        columns_.strides[0] == 1 && columns_.strides[2] == 1 && dtype == backend::register_type(dtype);
+    by_rows_ = columns_.strides[1] == 0 && columns_.size >= long_row && (adds_rows || !sums_);
+    const bool rows_are_denser = rows_.size > 1 && std::abs(rows_.strides[0]) < std::abs(columns_.strides[0]);
+    by_rows_ &= !rows_are_denser;
+    strip_ = rows_are_denser ? 1 : std::min<Index>(columns_.size, 256);
+  }
+
+  void run(const backend::Frame& frame, const Context& context) const override {
+    alignas(8) static constexpr std::byte zero[8]{};
+    if (clear_) clear_->run(zero, frame.address(output_), context);
+    if (updates_.shape.elements() == 0) return;
+    const Index strips = others_.size() * ceil_divide(columns_.size, strip_);
+    const Index per_chunk = items_per_chunk(update_cost() / static_cast<double>(strips));
+    context.parallel_for(ceil_divide(strips, per_chunk), [&](Index chunk) {
+      for (Index strip = chunk * per_chunk; strip < std::min(strips, (chunk + 1) * per_chunk); ++strip) {
+        run_strip(frame, strip);
+      }
+    });
+  }
+
+  [[nodiscard]] double cost() const override { return update_cost() + (clear_ ? clear_->cost() : 0); }
+
+ private:
+  /// The picked dimensions or the others, with strides for the updates, the indices and the output.
+  [[nodiscard]] Nest nest_over(int axis, bool picked) const {
+    Shape shape = updates_.shape;
+    const int end = axis + shape.rank() - output_.shape.rank() + 1;
+    for (int d = 0; d < shape.rank(); ++d) {
+      if ((d >= axis && d < end) != picked) shape[d] = 1;
+    }
+    return {shape,
+            {updates_.strides, indices_.strides, strides_over_indices(output_, axis, shape.rank())},
+            picked ? Nest::Order::row_major : Nest::Order::first_array};
+  }
+
+  [[nodiscard]] double update_cost() const {
+    return static_cast<double>(updates_.shape.elements()) * (by_rows_ ? 3 * access_cost(output_.dtype) : 2);
+  }
+
+  void run_strip(const backend::Frame& frame, Index strip) const {
+    const Index across = ceil_divide(columns_.size, strip_);
+    const Index first = strip % across * strip_;
+    const Index columns = std::min(strip_, columns_.size - first);
+    for (Index position = 0; position < picked_.size(); ++position) {
+      Offsets offsets{0, 0, 0};
+      others_.advance(strip / across, offsets);
+      columns_.advance(first, offsets);
+      picked_.advance(position, offsets);
+      const auto tile = [&](int array, const View& view) {
+        return Tile{frame.address(view) + offsets[array] * size_of(view.dtype), rows_.strides[array],
+                    columns_.strides[array]};
+      };
+      const Tiles tiles{tile(1, indices_), tile(2, output_), tile(0, updates_)};
+      if (by_rows_) {
+        for (Index r = 0; r < rows_.size; ++r) scatter_row(r, columns, tiles);
+      } else {
+        elements_(rows_.size, columns, axis_, tiles);
+      }
+    }
+  }
+
+  void scatter_row(Index row, Index columns, const Tiles& tiles) const {
+    const std::optional<Index> offset = axis_.offset_of(element<Index>(tiles.indices, row, 0));
+    if (!offset) return;
+    const DType dtype = output_.dtype;
+    const Tile from = tiles.plain.from(row, 0, dtype);
+    const Tile to{tiles.indexed.data + *offset * size_of(dtype), 0, tiles.indexed.column_stride};
+    if (!sums_) return loops_.copy[dtype](1, columns, from, to);
+    loops_.apply[backend::ScalarOp::add][dtype](columns, to.data, to.data, from.data, nullptr);
+  }
+
+  const View& indices_;
+  const View& updates_;
+  const View& output_;
+  const Loops& loops_;
+  bool sums_;
+  Axis axis_;
+  Nest picked_;
+  Nest others_;
+  Level rows_;
+  Level columns_;
+  ElementLoop elements_;
+  std::optional<Copy> clear_;
+  bool by_rows_ = false;
+  Index strip_ = 1;
+};
+
+}  // namespace
+
+OperationPtr prepare(const backend::Gather& kernel, const backend::Task& task, const Loops& loops) {
+  return std::make_unique<GatherOperation>(kernel.axis, task, loops);
+}
+
+OperationPtr prepare(const backend::Scatter& kernel, const backend::Task& task, const Loops& loops) {
+  return std::make_unique<ScatterOperation>(kernel, task, loops);
+}
+
+}  // namespace dtensor::cpu
