@@ -1,12 +1,43 @@
-add_library(dtensor_test_main STATIC support/main.cpp)
-target_include_directories(dtensor_test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(dtensor_test_main PUBLIC Catch2::Catch2 dtensor_compiled)
+cmake_path(SET shared_dir NORMALIZE ${PROJECT_SOURCE_DIR}/../shared)
+set_source_files_properties(support/helpers.cpp PROPERTIES COMPILE_DEFINITIONS DTENSOR_SHARED_DIR="${shared_dir}")
+set(skipped_exit_code 77)
 
-# Builds the sources of `folder` into test_<folder>, linked with the libraries that follow.
+add_library(dtensor_catch_main STATIC support/main.cpp)
+target_compile_features(dtensor_catch_main PUBLIC cxx_std_20)
+target_link_libraries(dtensor_catch_main PUBLIC Catch2::Catch2)
+
+add_library(dtensor_test_helpers STATIC support/helpers.cpp)
+target_include_directories(dtensor_test_helpers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(dtensor_test_helpers PUBLIC dtensor_compiled)
+dtensor_strict(dtensor_test_helpers)
+
+add_library(dtensor_test_main INTERFACE)
+target_link_libraries(dtensor_test_main INTERFACE dtensor_catch_main dtensor_test_helpers)
+
+# Builds the sources of `folder` into test_<folder>, linked with the libraries that follow. With EXTERNAL, the cases
+# tagged [external], which skip where their data is absent, are a test of their own.
 function(dtensor_test folder)
+  cmake_parse_arguments(arg EXTERNAL "" "" ${ARGN})
   dtensor_sources(sources ${folder})
   add_executable(test_${folder} ${sources})
-  target_link_libraries(test_${folder} PRIVATE dtensor_test_main ${ARGN})
+  target_link_libraries(test_${folder} PRIVATE dtensor_test_main ${arg_UNPARSED_ARGUMENTS})
   dtensor_strict(test_${folder})
-  add_test(NAME ${folder} COMMAND test_${folder})
+  if(arg_EXTERNAL)
+    add_test(NAME ${folder} COMMAND test_${folder} ~[external])
+    add_test(NAME ${folder}_external COMMAND test_${folder} [external])
+    set_tests_properties(${folder}_external PROPERTIES SKIP_RETURN_CODE ${skipped_exit_code})
+  else()
+    add_test(NAME ${folder} COMMAND test_${folder})
+  endif()
+  set_tests_properties(${folder} PROPERTIES SKIP_RETURN_CODE ${skipped_exit_code})
 endfunction()
+
+dtensor_test(core)
+dtensor_test(sharding)
+
+dtensor_sources(sources conformance)
+add_executable(dtensor-conformance ${sources})
+target_link_libraries(dtensor-conformance PRIVATE dtensor_test_helpers nlohmann_json::nlohmann_json)
+dtensor_strict(dtensor-conformance)
+add_test(NAME conformance COMMAND dtensor-conformance ${shared_dir}/conformance --verbose)
+set_tests_properties(conformance PROPERTIES SKIP_REGULAR_EXPRESSION "holds no corpus file")

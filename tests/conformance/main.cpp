@@ -1,0 +1,132 @@
+// dtensor-conformance: checks the library against answers recorded from other libraries.
+#include <getopt.h>
+
+#include <cstdio>
+#include <dtensor/core/text.hpp>
+#include <regex>
+
+#include "conformance/suites.hpp"
+
+namespace dtensor::conformance {
+namespace {
+
+constexpr std::string_view usage = R"(Usage: dtensor-conformance DIR [OPTIONS]
+Runs the corpus files that DIR holds. Exits with 1 if a case fails, and 2 on bad usage.
+
+  --only NAME     one file or folder, such as ops.jsonl or files
+  --filter REGEX  the cases whose id contains a match
+  --sample N      at most N cases of each file, evenly spread
+  --seed N        other choices of mesh and layout (default 0)
+  --backend NAME  cpu (default)
+  --verbose       say why each case fails, with its mesh and layouts
+)";
+
+struct Options {
+  Path folder;
+  std::optional<std::string> only;
+  std::regex filter{""};
+  std::size_t sample = std::numeric_limits<std::size_t>::max();
+  std::uint64_t seed = 0;
+  std::string backend = "cpu";
+  bool verbose = false;
+  bool help = false;
+};
+
+std::vector<Suite> all_suites(const Options& options) {
+  if (options.backend != "cpu") throw Failure("there is no backend '{}'. Use cpu.", options.backend);
+  std::vector<Suite> suites;
+  suites.push_back(uneven_suite());
+  return suites;
+}
+
+std::uint64_t parse_count(std::string_view flag, std::string_view text, std::int64_t least) {
+  const auto count = detail::parse_integer(text);
+  if (!count || *count < least) throw Failure("{} takes a whole number from {}, not '{}'.", flag, least, text);
+  return *count;
+}
+
+Options parse_options(int argc, char** argv) {
+  const option flags[] = {{"only", required_argument, nullptr, 'o'},    {"filter", required_argument, nullptr, 'f'},
+                          {"sample", required_argument, nullptr, 'n'},  {"seed", required_argument, nullptr, 's'},
+                          {"backend", required_argument, nullptr, 'b'}, {"verbose", no_argument, nullptr, 'v'},
+                          {"help", no_argument, nullptr, 'h'},          {}};
+  Options options;
+  for (int flag = 0; (flag = getopt_long(argc, argv, "hv", flags, nullptr)) != -1;) {
+    if (flag == 'o') options.only = detail::lower_case(detail::trim(optarg));
+    if (flag == 'f') options.filter = std::regex(optarg);
+    if (flag == 'n') options.sample = parse_count("--sample", optarg, 1);
+    if (flag == 's') options.seed = parse_count("--seed", optarg, 0);
+    if (flag == 'b') options.backend = detail::lower_case(detail::trim(optarg));
+    if (flag == 'v') options.verbose = true;
+    if (flag == 'h') options.help = true;
+    if (flag == '?') throw Failure("see --help for the options.");
+  }
+  if (options.help) return options;
+  if (optind != argc - 1) throw Failure("give one corpus folder. See --help.");
+  options.folder = argv[optind];
+  return options;
+}
+
+std::vector<Suite> chosen_suites(const Options& options) {
+  std::vector<Suite> chosen;
+  std::vector<std::string> known;
+  for (const Suite& suite : all_suites(options)) {
+    known.push_back(suite.name);
+    if (options.only.value_or(suite.name) == suite.name && exists(options.folder / suite.name)) chosen.push_back(suite);
+  }
+  if (chosen.empty()) {
+    throw Failure("'{}' holds no {}. The known names are {}.", options.folder.string(),
+                  options.only ? "suite '" + *options.only + "'" : "corpus file", detail::join(known, ", "));
+  }
+  return chosen;
+}
+
+std::vector<Case> chosen_cases(const Suite& suite, const Options& options) {
+  std::vector<Case> cases;
+  try {
+    cases = suite.load(options.folder / suite.name);
+  } catch (const std::exception&) {
+    return {{suite.name, [fault = std::current_exception()] { std::rethrow_exception(fault); }}};
+  }
+  std::erase_if(cases, [&](const Case& test) { return !std::regex_search(test.id, options.filter); });
+  std::vector<Case> sample(std::min(options.sample, cases.size()));
+  for (std::size_t i = 0; i < sample.size(); ++i) sample[i] = cases[i * cases.size() / sample.size()];
+  return sample;
+}
+
+/// Whether every case passed.
+bool run(const Suite& suite, const Options& options) {
+  const std::vector<Case> cases = chosen_cases(suite, options);
+  std::vector<std::string> failures;
+  for (const Case& test : cases) {
+    try {
+      test.check();
+    } catch (const std::exception& fault) {
+      failures.push_back(options.verbose ? fmt::format("{}: {}", test.id, fault.what()) : test.id);
+    }
+  }
+  fmt::print("{}: {} passed, {} failed\n", suite.name, cases.size() - failures.size(), failures.size());
+  for (const std::string& failure : failures) fmt::print("  {}\n", failure);
+  std::fflush(stdout);
+  return failures.empty();
+}
+
+}  // namespace
+}  // namespace dtensor::conformance
+
+int main(int argc, char** argv) {
+  using namespace dtensor::conformance;
+  try {
+    const Options options = parse_options(argc, argv);
+    if (options.help) {
+      fmt::print("{}", usage);
+      return 0;
+    }
+    bool passed = true;
+    for (const Suite& suite : chosen_suites(options)) passed = run(suite, options) && passed;
+    return passed ? 0 : 1;
+  } catch (const std::exception& fault) {
+    fmt::print(stderr, "dtensor-conformance: {}\n", fault.what());
+    return 2;
+  }
+}
