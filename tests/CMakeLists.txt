@@ -41,3 +41,12 @@ target_link_libraries(dtensor-conformance PRIVATE dtensor_test_helpers nlohmann_
 dtensor_strict(dtensor-conformance)
 add_test(NAME conformance COMMAND dtensor-conformance ${shared_dir}/conformance --verbose)
 set_tests_properties(conformance PROPERTIES SKIP_REGULAR_EXPRESSION "holds no corpus file")
+dtensor_test(cpu dtensor)
+list(JOIN DTENSOR_CPU_ISAS "," built_isas)
+target_compile_definitions(test_cpu PRIVATE DTENSOR_BUILT_ISAS="${built_isas}")
+target_include_directories(test_cpu PRIVATE ${PROJECT_SOURCE_DIR}/src)
+foreach(isa IN LISTS DTENSOR_CPU_ISAS)
+  add_test(NAME cpu_symbols_${isa}
+           COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa} "-DOBJECTS=$<TARGET_OBJECTS:dtensor_kernels_${isa}>"
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/check_symbols.cmake)
+endforeach()

@@ -51,6 +51,8 @@ Placement::Placement(int devices, int threads) : devices_(devices), threads_(thr
   nodes_ = std::clamp(static_cast<int>(node_numbers_.size()), 1, threads);
 }
 
+bool Placement::knows_nodes() { return true; }
+
 // Binding only helps, so a refusal is ignored.
 
 void Placement::bind_thread(int seat) const {
@@ -67,6 +69,7 @@ void Placement::bind_memory(void* address, std::size_t bytes, int node) const {
 }
 #else
 Placement::Placement(int devices, int threads) : devices_(devices), threads_(threads) {}
+bool Placement::knows_nodes() { return false; }
 void Placement::bind_thread(int /*seat*/) const {}
 void Placement::bind_memory(void* /*address*/, std::size_t /*bytes*/, int /*node*/) const {}
 #endif

@@ -14,6 +14,8 @@ class Placement {
  public:
   Placement(int devices, int threads);
 
+  /// Whether this build has hwloc.
+  static bool knows_nodes();
   [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] int nodes() const { return nodes_; }
   [[nodiscard]] int node_of_device(int device) const { return nodes_ == 1 ? 0 : node_of(device, devices_); }

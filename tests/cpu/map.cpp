@@ -1,0 +1,300 @@
+#include <numeric>
+
+#include "harness.hpp"
+
+namespace cpu_test {
+namespace {
+
+using enum ScalarOp;
+
+/// One op on inputs of `dtype`.
+Expression single(ScalarOp op, DType dtype, DType result) {
+  Expression expression;
+  for (int i = 0; i < arity(op); ++i) {
+    expression.terms.push_back({input, op == select && i == 0 ? DType::boolean : dtype, {}, i});
+  }
+  expression.terms.push_back({op, result, {0, 1, 2}});
+  expression.results = {arity(op)};
+  return expression;
+}
+
+bool takes(ScalarOp op, DType dtype) {
+  if ((op >= floor && op <= gelu_tanh_slope) || op == divide || op == atan2) return is_float(dtype);
+  if (op == shift_right) return dtype == DType::i32 || dtype == DType::i64;
+  if (op == threefry) return dtype == DType::i64;
+  return op < bit_and || op > bit_xor || !is_float(dtype);
+}
+
+DType result_of(ScalarOp op, DType dtype) { return op >= equal && op <= less_equal ? DType::boolean : dtype; }
+
+void check_map(dt::Cpu& cpu, Arrays& arrays, const Expression& expression, const std::vector<View>& inputs,
+               const std::vector<View>& outputs, double tolerance = 0, const std::vector<Scalar>& scalars = {}) {
+  std::vector<std::vector<Scalar>> columns;
+  for (const View& view : inputs) columns.push_back(arrays.values(view));
+  std::vector<std::vector<Scalar>> want(outputs.size());
+  std::vector<Scalar> elements(inputs.size());
+  for_each_index(outputs[0].shape, [&](Shape at) {
+    for (std::size_t i = 0; i < inputs.size(); ++i) elements[i] = columns[i][want[0].size()];
+    for (int d = 0; d < at.rank(); ++d) at[d] += outputs[0].origin[d];
+    const std::vector<Scalar> results = evaluate(expression, elements, scalars, at);
+    for (std::size_t i = 0; i < outputs.size(); ++i) want[i].push_back(results[i]);
+  });
+  arrays.run(cpu, Map{expression}, inputs, outputs, scalars);
+  for (std::size_t i = 0; i < outputs.size(); ++i) arrays.expect(outputs[i], want[i], tolerance);
+}
+
+/// Adds an op that rounds correctly, on earlier terms.
+void add_random_op(Arrays& arrays, std::vector<Term>& terms) {
+  const DType dtype = arrays.any_dtype();
+  const ScalarOp op = arrays.one_of({negative, abs, add, subtract, multiply, maximum, less, select, bit_xor});
+  if (!takes(op, dtype)) return;
+  Term term{op, result_of(op, dtype)};
+  for (int i = 0; i < arity(op); ++i) {
+    const auto earlier = static_cast<int>(arrays.between(0, std::ssize(terms) - 1));
+    term.operands[i] = static_cast<int>(terms.size());
+    terms.push_back({cast, op == select && i == 0 ? DType::boolean : dtype, {earlier}});
+  }
+  terms.push_back(term);
+}
+
+/// The largest error of `op` in units in the last place of `T`, over `low` to `high` or that range of exponents.
+template <class T>
+double worst_error(dt::Cpu& cpu, ScalarOp op, double low, double high, bool exponents) {
+  constexpr DType dtype = dt::dtype_of<T>;
+  constexpr Index count = 1500;
+  Arrays arrays(7);
+  const View x = arrays.dense(dtype, {count});
+  const View y = arrays.dense(dtype, {count});
+  auto* in = reinterpret_cast<T*>(arrays.frame().address(x));
+  const auto* out = reinterpret_cast<const T*>(arrays.frame().address(y));
+  for (Index i = 0; i < count; ++i) {
+    const double value = arrays.real(low, high);
+    in[i] = static_cast<T>(exponents ? std::exp2(value) * arrays.one_of({-1, 1}) : value);
+  }
+  cpu.run(cpu.compile({{{"test", Map{single(op, dtype, dtype)}, {{0, {x}, {y}}}}}, 2}), arrays.frame());
+  double worst = 0;
+  for (Index i = 0; i < count; ++i) {
+    const auto exact = scalar::apply<long double>(op, in[i]);
+    const auto want = static_cast<T>(exact);
+    if (!std::isfinite(want) || !std::isfinite(out[i])) {
+      if (!agrees(out[i], want)) return INFINITY;
+      continue;
+    }
+    const T size = std::abs(op == gelu || op == gelu_tanh ? in[i] : want);
+    const T ulp = std::nextafter(size, std::numeric_limits<T>::infinity()) - size;
+    worst = std::max(worst, static_cast<double>(std::abs(out[i] - exact) / ulp));
+  }
+  return worst;
+}
+
+}  // namespace
+
+TEST_CASE("the scalar functions give known answers", "[map]") {
+  // From the known-answer tests of Random123.
+  CHECK(scalar::threefry(0, 0) == 0x99ba4efe6b200159U);
+  CHECK(scalar::threefry(0x0370734413198a2eU, 0x85a308d3243f6a88U) == 0x483df7a0c4923a9cU);
+  CHECK(evaluate(remainder, DType::i32, -7, 3).bits() == 2);
+  CHECK(evaluate(remainder, DType::f32, 7.0, -3.0).as<double>() == -2);
+  CHECK(evaluate(floor_divide, DType::i64, -7, 2).bits() == -4);
+  CHECK(evaluate(floor_divide, DType::i64, 7, 0).bits() == 0);
+  CHECK(evaluate(floor_divide, DType::i64, INT64_MIN, -1).bits() == INT64_MIN);
+  CHECK(evaluate(floor_divide, DType::f64, 1.0, 0.1).as<double>() == 9);
+  CHECK(evaluate(pow, DType::i8, 3, 5).bits() == -13);
+  CHECK(evaluate(shift_right, DType::i32, -1, 28).bits() == 15);
+  CHECK(evaluate(round, DType::f32, 2.5).as<double>() == 2);
+  CHECK(evaluate(gelu, DType::f64, 1.0).as<double>() == Approx(0.8413447461).epsilon(1e-9));
+  CHECK(evaluate(gelu_tanh, DType::f64, 1.0).as<double>() == Approx(0.8411919906).epsilon(1e-9));
+  const double rise = scalar::apply(gelu_tanh, 0.70001) - scalar::apply(gelu_tanh, 0.69999);
+  CHECK(scalar::apply(gelu_tanh_slope, 0.7) == Approx(rise / 2e-5).epsilon(1e-8));
+  CHECK(combine(Reduction::sum, DType::boolean, true, true) == Scalar(true));
+  CHECK(std::isnan(combine(Reduction::min, DType::f16, 1.0, std::nan("")).as<double>()));
+}
+
+TEST_CASE("every scalar op agrees with its definition in every dtype", "[map]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (int code = static_cast<int>(negative); code <= static_cast<int>(select); ++code) {
+      for (const DType dtype : dt::all_dtypes) {
+        const auto op = static_cast<ScalarOp>(code);
+        if (!takes(op, dtype)) continue;
+        CAPTURE(code, dtype);
+        Arrays arrays(code);
+        const Expression expression = single(op, dtype, result_of(op, dtype));
+        const Shape shape{op == pow ? 2003 : 203};
+        std::vector<View> inputs;
+        for (int i = 0; i < arity(op); ++i) {
+          const View& view = inputs.emplace_back(arrays.dense(expression.terms[i].dtype, shape));
+          for (Index k = 0; k < shape[0]; ++k) arrays.set(view, {k}, arrays.any_value(view.dtype, true));
+        }
+        const bool inexact = op == pow || (op >= exp && op <= gelu_tanh_slope);
+        check_map(cpu, arrays, expression, inputs, {arrays.dense(result_of(op, dtype), shape)},
+                  inexact ? tolerance_of(dtype) : 0);
+      }
+    }
+  });
+}
+
+TEST_CASE("the vector functions stay within their stated error", "[map][accuracy]") {
+  const std::pair<ScalarOp, double> bounds[] = {{exp, 2},     {expm1, 3}, {log, 2},      {log1p, 3},
+                                                {sin, 3},     {cos, 3},   {tanh, 4},     {erf, 3},
+                                                {sigmoid, 4}, {gelu, 4},  {gelu_tanh, 4}};
+  for_each_isa([&](dt::Cpu& cpu) {
+    for (const auto& [op, ulps] : bounds) {
+      CAPTURE(static_cast<int>(op));
+      for (const double size : {1.0, 6.0, 110.0, 750.0, 2e6}) {
+        CHECK(worst_error<float>(cpu, op, -size, size, false) <= ulps);
+        CHECK(worst_error<double>(cpu, op, -size, size, false) <= ulps);
+      }
+      CHECK(worst_error<float>(cpu, op, -149, 127, true) <= ulps);
+      CHECK(worst_error<double>(cpu, op, -1074, 1023, true) <= ulps);
+    }
+  });
+}
+
+TEST_CASE("functions keep the sign of zero", "[map]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (const ScalarOp op : {floor, ceil, round, expm1, log1p, sqrt, sin, tanh, erf, sign}) {
+      Arrays arrays(0);
+      const View x = arrays.input(DType::f32, {}, [&] { return -0.0; });
+      arrays.run(cpu, Map{single(op, DType::f32, DType::f32)}, {x}, {x});
+      CHECK(arrays.get(x, {}) == Scalar(-0.0));
+    }
+  });
+}
+
+TEST_CASE("a value does not depend on where in a view it is", "[map]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (const ScalarOp op : {exp, log, sin, tanh, gelu, gelu_tanh}) {
+      Arrays arrays(0);
+      const View x = arrays.dense(DType::f32, {37});
+      for (Index i = 0; i < 37; ++i) arrays.set(x, {i}, 0.7312);
+      arrays.run(cpu, Map{single(op, DType::f32, DType::f32)}, {x}, {x});
+      arrays.expect(x, std::vector(37, arrays.get(x, {0})));
+    }
+  });
+}
+
+TEST_CASE("fused formulas agree with their definition under any strides", "[map]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (int seed = 0; seed < 120; ++seed) {
+      CAPTURE(seed);
+      Arrays arrays(seed);
+      const Shape shape = arrays.any_shape(arrays.between(0, 4), seed % 10 == 0 ? 3000 : 200);
+      Expression expression{.terms = {{constant, arrays.any_dtype(), {}, 2.7},
+                                      {parameter, arrays.any_dtype(), {}, 1},
+                                      {index, DType::i64, {}, 0}},
+                            .index_weights = {dt::detail::row_major_strides(shape)}};
+      std::vector<View> inputs;
+      for (int i = 0; i < 3; ++i) {
+        inputs.push_back(arrays.input(arrays.any_dtype(), shape, true));
+        expression.terms.push_back({input, inputs[i].dtype, {}, i});
+      }
+      for (Index ops = arrays.between(0, 8); ops > 0; --ops) add_random_op(arrays, expression.terms);
+      const auto last = static_cast<int>(expression.terms.size()) - 1;
+      expression.results = {last, static_cast<int>(arrays.between(0, last))};
+      std::vector<View> outputs{arrays.output(expression.terms[last].dtype, shape),
+                                arrays.output(arrays.any_dtype(), shape)};
+      for (Index& start : outputs[0].origin) start = arrays.between(0, 5);
+      if (!inputs[0].strides.contains(0) && seed % 2 == 0) outputs[1] = inputs[0];
+      check_map(cpu, arrays, expression, inputs, outputs, 0, {0, -3.25});
+    }
+  });
+}
+
+TEST_CASE("a map may swap two arrays in place", "[map]") {
+  dt::Cpu cpu;
+  Arrays arrays(0);
+  const View a = arrays.dense(DType::i32, {50});
+  const View b = arrays.dense(DType::i32, {50});
+  arrays.set(a, {3}, 9);
+  check_map(cpu, arrays, {{{input, DType::i32, {}, 0}, {input, DType::i32, {}, 1}}, {1, 0}}, {a, b}, {a, b});
+}
+
+TEST_CASE("an index out of range fails the call and names the range", "[map]") {
+  dt::Cpu cpu;
+  Arrays arrays(0);
+  const View ids = arrays.input(DType::i64, {5}, [&] { return 12; });
+  const Expression expression{{{input, DType::i64, {}, 0},
+                               {constant, DType::i64, {}, -4},
+                               {parameter, DType::i64, {}, 0},
+                               {check_range, DType::i64, {0, 1, 2}}},
+                              {3}};
+  const View out = arrays.dense(DType::i64, {5});
+  CHECK_THROWS_WITH(arrays.run(cpu, Map{expression}, {ids}, {out}, std::vector<Scalar>{12}),
+                    mentions("test on device 0: index 12 is outside [-4, 12)"));
+  check_map(cpu, arrays, expression, {ids}, {out}, 0, {13});
+}
+
+TEST_CASE("a move copies between any dtypes and strides", "[move]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (int seed = 0; seed < 4 * 81; ++seed) {
+      CAPTURE(seed);
+      Arrays arrays(seed);
+      const Shape shape = arrays.any_shape(arrays.between(0, 3), 1200);
+      const View from = arrays.input(dt::all_dtypes[seed % 9], shape, true);
+      const View to = arrays.output(seed < 2 * 81 ? dt::all_dtypes[seed / 9 % 9] : from.dtype, shape);
+      arrays.run(cpu, Move{}, {from}, {to});
+      arrays.expect(to, arrays.values(from));
+    }
+  });
+}
+
+TEST_CASE("every 16-bit float converts to f32 and back exactly", "[move]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      Arrays arrays(0);
+      const View all = arrays.dense(dtype, {65536});
+      const View wide = arrays.dense(DType::f32, {65536});
+      std::iota(reinterpret_cast<std::uint16_t*>(arrays.frame().address(all)),
+                reinterpret_cast<std::uint16_t*>(arrays.frame().address(all)) + 65536, 0);
+      const std::vector<Scalar> want = arrays.values(all);
+      arrays.run(cpu, Move{}, {all}, {wide});
+      arrays.run(cpu, Move{}, {wide}, {all});
+      arrays.expect(wide, want);
+      arrays.expect(all, want);
+    }
+  });
+}
+
+TEST_CASE("a transposition that spans several threads' chunks moves every element", "[move]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    Arrays arrays(0);
+    View from = arrays.dense(DType::i64, {2, 301, 290});
+    const View to = arrays.dense(DType::i64, {2, 290, 301});
+    auto* in = reinterpret_cast<Index*>(arrays.frame().address(from));
+    const auto* out = reinterpret_cast<const Index*>(arrays.frame().address(to));
+    const Index count = to.shape.elements();
+    std::iota(in, in + count, 0);
+    from.shape = to.shape;
+    from.strides = {301 * 290, 1, 290};
+    arrays.run(cpu, Move{}, {from}, {to});
+    Index wrong = 0;
+    for (Index i = 0; i < count; ++i) wrong += out[i] != i / 87290 * 87290 + i % 301 * 290 + i / 301 % 290 ? 1 : 0;
+    CHECK(wrong == 0);
+  });
+}
+
+TEST_CASE("a move combines any number of inputs in order", "[move]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (int seed = 0; seed < 80; ++seed) {
+      CAPTURE(seed);
+      Arrays arrays(seed);
+      const auto reduction = static_cast<Reduction>(seed % 4);
+      const DType dtype = arrays.any_dtype();
+      const Shape shape = arrays.any_shape(2, 100);
+      std::vector<View> inputs(arrays.one_of({0, 2, 3, 40}));
+      std::vector<Scalar> want(shape.elements());
+      for (View& view : inputs) {
+        view = arrays.input(dtype, shape, seed % 3 == 0);
+        const std::vector<Scalar> values = arrays.values(view);
+        for (std::size_t i = 0; i < want.size(); ++i) {
+          want[i] = &view == inputs.data() ? values[i] : combine(reduction, dtype, want[i], values[i]);
+        }
+      }
+      const View to = arrays.output(arrays.any_dtype(), shape);
+      arrays.run(cpu, Move{reduction}, inputs, {to});
+      arrays.expect(to, want);
+    }
+  });
+}
+
+}  // namespace cpu_test
