@@ -3,6 +3,7 @@
 #pragma once
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -166,12 +167,13 @@ DTENSOR_SIMD LaneOf<V> fold_lanes(V value, const Combine& combine) {
   if constexpr (lanes_of<V> == 1) {
     return value[0];
   } else {
-    using Half = Vector<LaneOf<V>, lanes_of<V> / 2>;
-    struct Halves {
-      Half low, high;
-    };
-    const auto halves = bits_as<Halves>(value);
-    return fold_lanes(combine(halves.low, halves.high), combine);
+    // Shuffles, because GCC keeps a vector in memory throughout if it is ever taken apart there.
+    return [&]<int... i>(std::integer_sequence<int, i...>) DTENSOR_BODY {
+      constexpr int half = sizeof...(i);
+      return fold_lanes(
+          combine(__builtin_shufflevector(value, value, i...), __builtin_shufflevector(value, value, (half + i)...)),
+          combine);
+    }(std::make_integer_sequence<int, lanes_of<V> / 2>{});
   }
 }
 template <class V>
@@ -191,7 +193,17 @@ using Floats = Vector<float>;
 /// The bits of as many 16-bit floats as `Floats` has lanes.
 using Halves = Vector<std::uint16_t, lanes<float>>;
 
-DTENSOR_SIMD Floats from_bf16(Halves codes) { return bits_as<Floats>(lanes_as<std::uint32_t>(codes) << 16U); }
+DTENSOR_SIMD Floats from_bf16(Halves codes) {
+  // GCC widens generic vectors half by half, which cannot keep up with memory.
+#if defined(__AVX512F__)
+  const auto wide = bits_as<UnsignedOf<Floats>>(_mm512_maskz_cvtepu16_epi32(0xffff, bits_as<__m256i>(codes)));
+#elif defined(__AVX2__)
+  const auto wide = bits_as<UnsignedOf<Floats>>(_mm256_cvtepu16_epi32(bits_as<__m128i>(codes)));
+#else
+  const auto wide = lanes_as<std::uint32_t>(codes);
+#endif
+  return bits_as<Floats>(wide << 16U);
+}
 
 DTENSOR_SIMD Halves to_bf16(Floats values) {
   const auto bits = bits_as<UnsignedOf<Floats>>(values);
