@@ -50,3 +50,4 @@ foreach(isa IN LISTS DTENSOR_CPU_ISAS)
            COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa} "-DOBJECTS=$<TARGET_OBJECTS:dtensor_kernels_${isa}>"
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/check_symbols.cmake)
 endforeach()
+dtensor_test(dense dtensor::dtensor)

@@ -1,0 +1,368 @@
+// Attention and its gradient, a tile of scores at a time.
+//
+// A tile has a row for each key and a column for each query. Softmax then runs down the columns, in whole vectors, and
+// keys and values are the first operands of their products, which need no packing.
+#include <cmath>
+#include <limits>
+
+#include "cpu/dense/multiplier.hpp"
+#include "cpu/dense/operand.hpp"
+
+namespace dtensor::cpu {
+namespace dense {
+namespace {
+
+using backend::Frame;
+using backend::View;
+
+constexpr Index tile_size = 64;
+
+template <class T>
+constexpr T minus_infinity = -std::numeric_limits<T>::infinity();
+
+/// One head of one batch entry.
+struct Head {
+  Matrix q;
+  Matrix k;
+  Matrix v;
+  /// A row for each key. It has no data if there is no mask.
+  Matrix mask;
+  double scale = 1;
+  /// Query i sees the keys up to i + diagonal.
+  Index diagonal = 0;
+
+  [[nodiscard]] Index keys_seen_by(Interval queries) const {
+    return std::clamp<Index>(queries.stop + diagonal, 0, k.rows);
+  }
+};
+
+/// The views of a task in one run, with heads numbered through the batch.
+class Heads {
+ public:
+  Heads(const backend::Attention& kernel, const backend::Task& task, const Frame& frame)
+      : kernel_(kernel), inputs_(task.inputs), frame_(frame), diagonal_(k().shape[2]) {
+    if (!kernel.causal) return;
+    const Index offset =
+        kernel.offset ? Scalar::load(DType::i64, frame.address(inputs_[kernel.masked ? 4 : 3])).bits() : 0;
+    diagonal_ = q().origin[2] + std::clamp(offset, -q().origin[2] - q().shape[2], k().shape[2]);
+  }
+
+  [[nodiscard]] Index count() const { return q().shape[0] * q().shape[1]; }
+  [[nodiscard]] Index keys_seen() const { return std::clamp<Index>(q().shape[2] + diagonal_, 0, k().shape[2]); }
+
+  /// The matrix for `head` of a view that is laid out like q. One of rank 3 gives a single row.
+  [[nodiscard]] Matrix of_queries(const View& view, Index head) const {
+    return matrix_at(view, head, head % q().shape[1]);
+  }
+  /// Likewise for k.
+  [[nodiscard]] Matrix of_keys(const View& view, Index head) const {
+    return matrix_at(view, head, (head % q().shape[1] + q().origin[1]) / kernel_.group - k().origin[1]);
+  }
+  Head operator[](Index head) const {
+    const Matrix mask = kernel_.masked ? of_queries(inputs_[3], head).transposed() : Matrix{};
+    return {of_queries(q(), head), of_keys(k(), head), of_keys(inputs_[2], head), mask, kernel_.scale, diagonal_};
+  }
+
+ private:
+  [[nodiscard]] const View& q() const { return inputs_[0]; }
+  [[nodiscard]] const View& k() const { return inputs_[1]; }
+
+  [[nodiscard]] Matrix matrix_at(const View& view, Index head, Index local_head) const {
+    const Index offset = head / q().shape[1] * view.strides[0] + local_head * view.strides[1];
+    std::byte* const data = frame_.address(view) + (view.shape.elements() == 0 ? 0 : offset * size_of(view.dtype));
+    if (view.shape.rank() == 3) return {data, view.dtype, 1, view.shape[2], 0, view.strides[2]};
+    return {data, view.dtype, view.shape[2], view.shape[3], view.strides[2], view.strides[3]};
+  }
+
+  const backend::Attention& kernel_;
+  const std::vector<View>& inputs_;
+  const Frame& frame_;
+  Index diagonal_;
+};
+
+template <class T>
+const SoftmaxSteps<T>& softmax_steps(const Multiplier& multiplier) {
+  if constexpr (std::is_same_v<T, float>) {
+    return multiplier.routines().softmax_f32;
+  } else {
+    return multiplier.routines().softmax_f64;
+  }
+}
+
+template <class T>
+T* row_of(const Matrix& matrix, Index row = 0) {
+  return reinterpret_cast<T*>(matrix.data) + row * matrix.row_stride;
+}
+
+template <class T>
+void scale_by(const Matrix& matrix, T factor) {
+  for (Index i = 0; i < matrix.rows; ++i) {
+    T* const row = row_of<T>(matrix, i);
+    for (Index j = 0; j < matrix.columns; ++j) row[j] *= factor;
+  }
+}
+
+template <class T, class M>
+void apply_mask(const Matrix& mask, const Matrix& scores) {
+  for (Index j = 0; j < mask.rows; ++j) {
+    const M* const entries = row_of<const M>(mask, j);
+    T* const row = row_of<T>(scores, j);
+    for (Index i = 0; i < mask.columns; ++i) {
+      const M entry = entries[i * mask.column_stride];
+      T& score = row[i * scores.column_stride];
+      if constexpr (std::is_same_v<M, bool>) {
+        score = entry ? score : minus_infinity<T>;
+      } else {
+        score += detail::convert<T>(entry);
+      }
+    }
+  }
+}
+
+/// Applies the mask and causality to `scores`, which has a row for each of `keys` and a column for each of `queries`.
+template <class T>
+void hide(const Head& head, Interval keys, Interval queries, const Matrix& scores) {
+  if (head.mask.data != nullptr) {
+    visit_dtype(head.mask.dtype, [&]<class M>(M) {
+      if constexpr (!is_integer(dtype_of<M>)) apply_mask<T, M>(head.mask.block(keys, queries), scores);
+    });
+  }
+  for (Index key = std::max(keys.start, queries.start + head.diagonal + 1); key < keys.stop; ++key) {
+    T* const row = row_of<T>(scores, key - keys.start);
+    const Index blind = std::min(queries.size(), key - head.diagonal - queries.start);
+    for (Index i = 0; i < blind; ++i) row[i * scores.column_stride] = minus_infinity<T>;
+  }
+}
+
+/// A widened copy of `from`, whose rows are padded with zeros to whole vectors.
+class Padded : public Temporary {
+ public:
+  Padded(const Multiplier& multiplier, const Matrix& from)
+      : Temporary(detail::widened(from.dtype), from.rows, round_up(from.columns, multiplier.routines().lanes)) {
+    if (columns != from.columns) clear(*this);
+    multiplier.copy(from, column_range({0, from.columns}));
+  }
+};
+
+/// What the sum of weighted values is multiplied by. A query whose keys are all hidden gives NaN, as softmax does.
+template <class T>
+T normalizer(const Head& head, T total) {
+  return head.k.rows == 0 ? 0 : 1 / total;
+}
+
+/// For a few queries, as in decoding: whole rows of scores, with keys and values streamed once.
+template <class T>
+void attend_few(const Multiplier& multiplier, const Head& head, const Matrix& output, const Matrix& logsumexp) {
+  const Interval queries{0, head.q.rows};
+  const Interval keys{0, head.keys_seen_by(queries)};
+  const Temporary q(multiplier, head.q);
+  const Temporary scores(dtype_of<T>, q.rows, round_up(keys.stop, multiplier.routines().lanes));
+  const Temporary sums(dtype_of<T>, q.rows, head.v.columns);
+  scale_by(q, static_cast<T>(head.scale));
+  multiplier.multiply(q, head.k.row_range(keys).transposed(), scores.column_range(keys), {});
+  hide<T>(head, keys, queries, scores.transposed());
+  T factors[skinny_rows];
+  for (Index i = 0; i < q.rows; ++i) {
+    T* const row = row_of<T>(scores, i);
+    std::fill(row + keys.stop, row + scores.columns, minus_infinity<T>);
+    const auto [maximum, total] = softmax_steps<T>(multiplier).exponentiate_row(row, scores.columns);
+    *reinterpret_cast<T*>(logsumexp.at(0, i)) = maximum + std::log(total);
+    factors[i] = normalizer(head, total);
+  }
+  multiplier.multiply(scores.column_range(keys), head.v.row_range(keys), sums, {});
+  for (Index i = 0; i < q.rows; ++i) scale_by(sums.row_range({i, i + 1}), factors[i]);
+  multiplier.copy(sums, output);
+}
+
+template <class T>
+void attend_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Matrix& output,
+                 const Matrix& logsumexp) {
+  const Padded q(multiplier, head.q.row_range(queries).transposed());
+  const Temporary tile(dtype_of<T>, tile_size, q.columns);
+  const Temporary sums(dtype_of<T>, head.v.columns, q.columns);
+  scale_by(q, static_cast<T>(head.scale));
+  clear(sums);
+  T maxima[tile_size];
+  T totals[tile_size] = {};
+  std::fill_n(maxima, tile_size, minus_infinity<T>);
+
+  const Pieces keys{head.keys_seen_by(queries), tile_size};
+  for (Index t = 0; t < keys.count(); ++t) {
+    const Matrix scores = tile.row_range({0, keys[t].size()});
+    multiplier.multiply(head.k.row_range(keys[t]), q, scores, {});
+    hide<T>(head, keys[t], queries, scores);
+    softmax_steps<T>(multiplier).exponentiate_columns(scores, maxima, totals, sums);
+    const Temporary values(multiplier, head.v.row_range(keys[t]));
+    multiplier.multiply(values.transposed(), scores, sums, {.add = true});
+  }
+
+  T factors[tile_size];
+  for (Index i = 0; i < queries.size(); ++i) {
+    *reinterpret_cast<T*>(logsumexp.at(0, queries.start + i)) = maxima[i] + std::log(totals[i]);
+    factors[i] = normalizer(head, totals[i]);
+  }
+  for (Index e = 0; e < sums.rows; ++e) {
+    T* const row = row_of<T>(sums, e);
+    for (Index i = 0; i < queries.size(); ++i) row[i] *= factors[i];
+  }
+  multiplier.copy(sums.column_range({0, queries.size()}).transposed(), output.row_range(queries));
+}
+
+/// What the gradient of one head reads beside the head, and what it adds to.
+struct Backward {
+  Matrix output;
+  Matrix logsumexp;
+  Matrix output_gradient;
+  Matrix q_gradient;
+  Matrix k_sums;
+  Matrix v_sums;
+};
+
+/// For each query, the output times its gradient: the mean that the softmax takes off the gradients of its weights.
+template <class T>
+void sum_products(const Matrix& output, const Matrix& gradient, const Matrix& means) {
+  clear(means);
+  T* const sums = row_of<T>(means);
+  for (Index e = 0; e < gradient.rows; ++e) {
+    const T* const left = row_of<T>(output, e);
+    const T* const right = row_of<T>(gradient, e);
+    for (Index i = 0; i < gradient.columns; ++i) sums[i] += left[i] * right[i];
+  }
+}
+
+template <class T>
+void differentiate_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Backward& backward) {
+  const auto scale = static_cast<T>(head.scale);
+  const Interval real{0, queries.size()};
+  const Temporary q_rows(multiplier, head.q.row_range(queries));
+  scale_by(q_rows, scale);
+  const Padded q(multiplier, q_rows.transposed());
+  const Temporary gradient_rows(multiplier, backward.output_gradient.row_range(queries));
+  const Padded gradient(multiplier, gradient_rows.transposed());
+  const Padded logsumexp(multiplier, backward.logsumexp.column_range(queries));
+  const Temporary means(dtype_of<T>, 1, q.columns);
+  sum_products<T>(Padded(multiplier, backward.output.row_range(queries).transposed()), gradient, means);
+  const Temporary weight_tile(dtype_of<T>, tile_size, q.columns);
+  const Temporary slope_tile(dtype_of<T>, tile_size, q.columns);
+  const Temporary q_sums(dtype_of<T>, q.rows, q.columns);
+  clear(q_sums);
+
+  const Pieces keys{head.keys_seen_by(queries), tile_size};
+  for (Index t = 0; t < keys.count(); ++t) {
+    const Matrix weights = weight_tile.row_range({0, keys[t].size()});
+    const Matrix slopes = slope_tile.row_range({0, keys[t].size()});
+    const Temporary k(multiplier, head.k.row_range(keys[t]));
+    multiplier.multiply(k, q, weights, {});
+    hide<T>(head, keys[t], queries, weights);
+    multiplier.multiply(head.v.row_range(keys[t]), gradient, slopes, {});
+    softmax_steps<T>(multiplier).differentiate_columns(weights, slopes, row_of<T>(logsumexp), row_of<T>(means));
+    multiplier.multiply(weights.column_range(real), gradient_rows, backward.v_sums.row_range(keys[t]), {.add = true});
+    multiplier.multiply(slopes.column_range(real), q_rows, backward.k_sums.row_range(keys[t]), {.add = true});
+    multiplier.multiply(k.transposed(), slopes, q_sums, {.add = true});
+  }
+  scale_by(q_sums, scale);
+  multiplier.copy(q_sums.column_range(real).transposed(), backward.q_gradient.row_range(queries));
+}
+
+class AttentionOperation : public Operation {
+ public:
+  AttentionOperation(const backend::Attention& kernel, const backend::Task& task, const Loops& loops)
+      : kernel_(kernel), task_(task), multiplier_(loops) {}
+
+  [[nodiscard]] double cost() const override {
+    const Shape& q = task_.inputs[0].shape;
+    return static_cast<double>(q[0] * q[1]) * cost_of(queries(), task_.inputs[1].shape[2]);
+  }
+
+ protected:
+  [[nodiscard]] Index queries() const { return task_.inputs[0].shape[2]; }
+  [[nodiscard]] double cost_of(Index query_count, Index keys) const {
+    const Index depth = task_.inputs[0].shape[3] + task_.inputs[2].shape[3];
+    return 300 + product_cost(detail::widened(task_.inputs[0].dtype), query_count, keys, depth + 16);
+  }
+
+  const backend::Attention& kernel_;
+  const backend::Task& task_;
+  Multiplier multiplier_;
+};
+
+template <class T>
+class Forward final : public AttentionOperation {
+ public:
+  using AttentionOperation::AttentionOperation;
+
+  void run(const Frame& frame, const Context& context) const override {
+    const Heads heads(kernel_, task_, frame);
+    const Pieces tiles{queries(), tile_size};
+    for_each_range(context, heads.count() * tiles.count(), cost_of(tiles[0].size(), heads.keys_seen()),
+                   [&](Interval items) {
+                     for (Index item = items.start; item < items.stop; ++item) {
+                       const Index head = item / tiles.count();
+                       const Matrix output = heads.of_queries(task_.outputs[0], head);
+                       const Matrix logsumexp = heads.of_queries(task_.outputs[1], head);
+                       if (queries() <= skinny_rows) {
+                         attend_few<T>(multiplier_, heads[head], output, logsumexp);
+                       } else {  // The last queries see the most keys, so they go first.
+                         attend_tile<T>(multiplier_, heads[head], tiles[tiles.count() - 1 - item % tiles.count()],
+                                        output, logsumexp);
+                       }
+                     }
+                   });
+  }
+};
+
+template <class T>
+class Gradient final : public AttentionOperation {
+ public:
+  using AttentionOperation::AttentionOperation;
+
+  void run(const Frame& frame, const Context& context) const override {
+    const Heads heads(kernel_, task_, frame);
+    for_each_range(context, heads.count(), passes * cost_of(queries(), heads.keys_seen()), [&](Interval items) {
+      for (Index head = items.start; head < items.stop; ++head) run_head(heads, head);
+    });
+  }
+  [[nodiscard]] double cost() const override { return passes * AttentionOperation::cost(); }
+
+ private:
+  /// The work, as a multiple of the forward kernel's.
+  static constexpr double passes = 2.5;
+
+  void run_head(const Heads& heads, Index index) const {
+    const Head head = heads[index];
+    const auto saved = std::span(task_.inputs).last(3);
+    const Temporary k_sums(dtype_of<T>, head.k.rows, head.k.columns);
+    const Temporary v_sums(dtype_of<T>, head.v.rows, head.v.columns);
+    clear(k_sums);
+    clear(v_sums);
+    const Backward backward{heads.of_queries(saved[0], index),
+                            heads.of_queries(saved[1], index),
+                            heads.of_queries(saved[2], index),
+                            heads.of_queries(task_.outputs[0], index),
+                            k_sums,
+                            v_sums};
+    const Pieces tiles{queries(), tile_size};
+    for (Index t = 0; t < tiles.count(); ++t) differentiate_tile<T>(multiplier_, head, tiles[t], backward);
+    multiplier_.copy(k_sums, heads.of_keys(task_.outputs[1], index));
+    multiplier_.copy(v_sums, heads.of_keys(task_.outputs[2], index));
+  }
+};
+
+template <template <class> class Pass>
+OperationPtr prepare_pass(const backend::Attention& kernel, const backend::Task& task, const Loops& loops) {
+  if (task.inputs[0].dtype == DType::f64) return std::make_unique<Pass<double>>(kernel, task, loops);
+  return std::make_unique<Pass<float>>(kernel, task, loops);
+}
+
+}  // namespace
+}  // namespace dense
+
+OperationPtr prepare(const backend::Attention& kernel, const backend::Task& task, const Loops& loops) {
+  return dense::prepare_pass<dense::Forward>(kernel, task, loops);
+}
+
+OperationPtr prepare(const backend::AttentionGradient& kernel, const backend::Task& task, const Loops& loops) {
+  return dense::prepare_pass<dense::Gradient>(kernel.forward, task, loops);
+}
+
+}  // namespace dtensor::cpu

@@ -1,0 +1,183 @@
+#include "cpu/dense/multiplier.hpp"
+
+#include <cstring>
+#include <optional>
+
+namespace dtensor::cpu::dense {
+namespace {
+
+/// A matrix that spans no more than this stays in the first-level cache whatever its strides, and needs no packing.
+constexpr Index compact_elements = 8192;
+/// The panels that stay in the second-level cache while all the rows of `a` pass.
+constexpr Index resident_panels = 4;
+/// Elements of a result that are finished together.
+constexpr Index finished_elements = 6144;
+
+bool is_compact_f32(const Matrix& m) {
+  return m.dtype == DType::f32 && std::abs(m.rows * m.row_stride) <= compact_elements &&
+         std::abs(m.columns * m.column_stride) <= compact_elements;
+}
+
+bool is_row_major_f32(const Matrix& m) { return m.dtype == DType::f32 && m.column_stride == 1; }
+
+bool suits_eigen(const Matrix& m) { return m.dtype == DType::f64 && std::min(m.row_stride, m.column_stride) == 1; }
+
+/// `T` is unsigned, so that sums wrap, or bool. The rows of `b` are contiguous.
+template <class T>
+void add_integer_product(const Matrix& a, const Matrix& b, const Matrix& c) {
+  const Index columns = c.columns;
+  for (Index i = 0; i < c.rows; ++i) {
+    auto* const sums = reinterpret_cast<T*>(c.at(i, 0));
+    for (Index k = 0; k < a.columns; ++k) {
+      const T factor = *reinterpret_cast<const T*>(a.at(i, k));
+      const auto* const row = reinterpret_cast<const T*>(b.at(k, 0));
+      for (Index j = 0; j < columns; ++j) sums[j] = static_cast<T>(sums[j] + factor * row[j]);
+    }
+  }
+}
+
+void multiply_integers(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+  if (!add) clear(c);
+  if (c.dtype == DType::i64) return add_integer_product<std::uint64_t>(a, b, c);
+  if (c.dtype == DType::i32) return add_integer_product<std::uint32_t>(a, b, c);
+  if (c.dtype == DType::boolean) return add_integer_product<bool>(a, b, c);
+  add_integer_product<std::uint8_t>(a, b, c);
+}
+
+/// A stride with which rows of this length do not all fall into one set of the cache.
+Index spread_stride(const Matrix& m) { return round_up(m.columns, 16) | 16; }
+
+Pieces depth_blocks(const Matrix& b) { return Pieces::at_most(b.rows, Multiplier::block_depth, 16); }
+
+}  // namespace
+
+void clear(const Matrix& matrix) {
+  for (Index i = 0; i < matrix.rows; ++i) std::memset(matrix.at(i, 0), 0, matrix.columns * size_of(matrix.dtype));
+}
+
+Temporary::Temporary(DType type, Index row_count, Index column_count, Index stride)
+    : Matrix{nullptr, type, row_count, column_count, std::max({stride, column_count, Index{1}}), 1},
+      memory_(rows * row_stride * size_of(type)) {
+  data = memory_.data();
+}
+
+Temporary::Temporary(const Multiplier& multiplier, const Matrix& from, Index stride)
+    : Temporary(detail::widened(from.dtype), from.rows, from.columns, stride) {
+  multiplier.copy(from, *this);
+}
+
+Multiplier::Multiplier(const Loops& loops) : loops_(loops), routines_(DTENSOR_FOR_ISA(loops.isa, dense_routines)()) {}
+
+void Multiplier::copy(const Matrix& from, const Matrix& to) const {
+  if (to.rows == 0 || to.columns == 0) return;
+  if (is_row_major_f32(to) && detail::widened(from.dtype) == DType::f32) return routines_.widen(from, to);
+  copy_tile(loops_, to.rows, to.columns, from.dtype, from.tile(), to.dtype, to.tile());
+}
+
+void Multiplier::sum_rows(const Matrix& rows, const Matrix& total) const {
+  alignas(double) std::byte one[sizeof(double)];
+  Scalar(1).store(rows.dtype, one);
+  multiply({one, rows.dtype, 1, rows.rows, 0, 0}, rows, total, {});
+}
+
+bool Multiplier::is_skinny(const Matrix& a, const Matrix& b) {
+  return a.rows <= skinny_rows && (b.row_stride == 1 || b.column_stride == 1);
+}
+
+void Multiplier::multiply(const Matrix& a, const Matrix& b, const Matrix& c, const Options& options) const {
+  if (c.rows == 0 || c.columns == 0) return;
+  if (a.columns == 0) {
+    if (!options.add) clear(c);
+  } else if (c.dtype != DType::f32) {
+    multiply_plain(a, b, c, options.add);
+  } else if (is_skinny(a, b)) {
+    multiply_skinny(a, b, c, options.add);
+  } else {
+    const Pieces rows = Pieces::at_most(c.rows, block_rows, register_rows);
+    for (Index i = 0; i < rows.count(); ++i)
+      multiply_panels(a.row_range(rows[i]), b, c.row_range(rows[i]), options, rows[i].start);
+    return;
+  }
+  if (options.finished != nullptr) (*options.finished)({0, c.rows}, {0, c.columns});
+}
+
+void Multiplier::pack(const Matrix& b, const Packed& to) const {
+  const Pieces depth = depth_blocks(b);
+  for (Index d = 0; d < depth.count(); ++d) routines_.pack(b.row_range(depth[d]), to.block(depth[d], 0));
+}
+
+void Multiplier::multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const {
+  const Pieces depth{a.columns, 4096};
+  for (Index d = 0; d < depth.count(); ++d) {
+    const Matrix left = a.column_range(depth[d]);
+    std::optional<Temporary> staged;
+    routines_.multiply_skinny(is_row_major_f32(left) ? left : staged.emplace(*this, left), b.row_range(depth[d]), c,
+                              add || d > 0);
+  }
+}
+
+Panels Multiplier::panels_of(const Matrix& b, Interval depth, Interval columns, const Packed& packed,
+                             std::optional<Scratch>& room) const {
+  const Index width = routines_.panel_width;
+  if (packed.data != nullptr) return {packed.block(depth, columns.start), width, depth.size() * width};
+  const Matrix block = b.block(depth, columns);
+  if (is_row_major_f32(block) && is_compact_f32(block) && block.columns % routines_.lanes == 0) {
+    return {reinterpret_cast<const float*>(block.data), block.row_stride, width};
+  }
+  auto* const panels = room.emplace(block.rows * round_up(block.columns, width) * size_of(DType::f32)).data<float>();
+  routines_.pack(block, panels);
+  return {panels, width, block.rows * width};
+}
+
+void Multiplier::multiply_block(const Matrix& a, const Panels& b, const Matrix& c, bool add,
+                                const Finished* finished) const {
+  const Pieces columns{c.columns, resident_panels * routines_.panel_width};
+  const Pieces rows =
+      Pieces::at_most(c.rows, finished != nullptr ? finished_elements / columns[0].size() : c.rows, register_rows);
+  for (Index j = 0; j < columns.count(); ++j) {
+    const Panels resident{b.data + j * resident_panels * b.panel_stride, b.row_stride, b.panel_stride};
+    for (Index i = 0; i < rows.count(); ++i) {
+      routines_.multiply_panels(a.row_range(rows[i]), resident, c.block(rows[i], columns[j]), add);
+      if (finished != nullptr) (*finished)(rows[i], columns[j]);
+    }
+  }
+}
+
+void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix& c, const Options& options,
+                                 Index first_row) const {
+  const Pieces depth = depth_blocks(b);
+  const Pieces columns = Pieces::at_most(c.columns, block_columns, routines_.panel_width);
+  for (Index d = 0; d < depth.count(); ++d) {
+    Matrix left = a.column_range(depth[d]);
+    std::optional<Temporary> staged;
+    if (!is_row_major_f32(left) && !is_compact_f32(left)) left = staged.emplace(*this, left, spread_stride(left));
+    const bool reports = options.finished != nullptr && d + 1 == depth.count();
+    for (Index j = 0; j < columns.count(); ++j) {
+      const auto report = [&](Interval down, Interval across) {
+        (*options.finished)({first_row + down.start, first_row + down.stop},
+                            {columns[j].start + across.start, columns[j].start + across.stop});
+      };
+      const Finished finished = report;
+      std::optional<Scratch> room;
+      multiply_block(left, panels_of(b, depth[d], columns[j], options.packed_b, room), c.column_range(columns[j]),
+                     options.add || d > 0, reports ? &finished : nullptr);
+    }
+  }
+}
+
+/// f64 and the integers, block by block unless Eigen can take the operands as they are.
+void Multiplier::multiply_plain(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const {
+  if (suits_eigen(a) && suits_eigen(b)) return routines_.multiply_f64(a, b, c, add);
+  const Pieces depth = depth_blocks(b);
+  const Pieces columns = Pieces::at_most(c.columns, block_columns);
+  for (Index d = 0; d < depth.count(); ++d) {
+    const Temporary left(*this, a.column_range(depth[d]));
+    for (Index j = 0; j < columns.count(); ++j) {
+      const Temporary right(*this, b.block(depth[d], columns[j]));
+      (c.dtype == DType::f64 ? routines_.multiply_f64 : multiply_integers)(left, right, c.column_range(columns[j]),
+                                                                           add || d > 0);
+    }
+  }
+}
+
+}  // namespace dtensor::cpu::dense

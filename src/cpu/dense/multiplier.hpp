@@ -1,0 +1,93 @@
+// Matrix products on one thread: cuts them into blocks that fit the caches and picks the inner loop for each.
+#pragma once
+#include <dtensor/core/function_ref.hpp>
+#include <optional>
+
+#include "cpu/dense/routines.hpp"
+#include "cpu/scratch.hpp"
+
+namespace dtensor::cpu::dense {
+
+/// The columns from `first_column` on of a packed f32 matrix: for each block of its rows in turn, all the panels.
+struct Packed {
+  float* data = nullptr;
+  /// Of the whole matrix, rounded up to whole panels.
+  Index columns = 0;
+  /// A multiple of the panel width.
+  Index first_column = 0;
+
+  [[nodiscard]] float* block(Interval depth, Index column) const {
+    return data + depth.start * columns + (first_column + column) * depth.size();
+  }
+};
+
+class Multiplier {
+ public:
+  // The sizes of the blocks in which operands are packed.
+  static constexpr Index block_rows = 1026;
+  static constexpr Index block_depth = 512;
+  static constexpr Index block_columns = 256;
+
+  /// Hears of each block of the result, by rows and columns, once it is final and while it is still in cache.
+  using Finished = detail::FunctionRef<void(Interval, Interval)>;
+
+  struct Options {
+    /// Whether the product is added to what the result holds.
+    bool add = false;
+    /// `b` as `pack` wrote it, if that is at hand.
+    Packed packed_b{};
+    const Finished* finished = nullptr;
+  };
+
+  explicit Multiplier(const Loops& loops);
+
+  [[nodiscard]] const Routines& routines() const { return routines_; }
+
+  /// Copies and converts.
+  void copy(const Matrix& from, const Matrix& to) const;
+  /// Adds up `rows`, which are at least one, into the one row of `total`.
+  void sum_rows(const Matrix& rows, const Matrix& total) const;
+
+  /// c = a b. The operands have any strides and dtypes that widen to that of `c`, whose rows are contiguous.
+  void multiply(const Matrix& a, const Matrix& b, const Matrix& c, const Options& options) const;
+
+  /// Whether `multiply` reads `b` as it lies, once, and so is bound by memory.
+  static bool is_skinny(const Matrix& a, const Matrix& b);
+
+  void pack(const Matrix& b, const Packed& to) const;
+
+ private:
+  void multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
+  void multiply_panels(const Matrix& a, const Matrix& b, const Matrix& c, const Options& options,
+                       Index first_row) const;
+  void multiply_block(const Matrix& a, const Panels& b, const Matrix& c, bool add, const Finished* finished) const;
+  void multiply_plain(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
+  [[nodiscard]] Panels panels_of(const Matrix& b, Interval depth, Interval columns, const Packed& packed,
+                                 std::optional<Scratch>& room) const;
+
+  const Loops& loops_;
+  const Routines& routines_;
+};
+
+/// A matrix in scratch memory, and so a local variable. Its rows are contiguous, and at least `stride` apart.
+class Temporary : public Matrix {
+ public:
+  Temporary(DType type, Index row_count, Index column_count, Index stride = 0);
+  /// A widened copy.
+  Temporary(const Multiplier& multiplier, const Matrix& from, Index stride = 0);
+
+ private:
+  Scratch memory_;
+};
+
+/// Roughly the nanoseconds that one thread needs for a product that is summed in `dtype`.
+constexpr double product_cost(DType dtype, Index rows, Index columns, Index depth) {
+  const double multiplication = is_float(dtype) ? static_cast<double>(size_of(dtype)) / 160 : 0.3;
+  const double per_column = static_cast<double>(rows + 8) * static_cast<double>(depth + 4) * multiplication;
+  return 40 + per_column * static_cast<double>(columns);
+}
+
+/// Sets a matrix with contiguous rows to zero.
+void clear(const Matrix& matrix);
+
+}  // namespace dtensor::cpu::dense

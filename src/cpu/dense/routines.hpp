@@ -1,0 +1,68 @@
+// The inner loops of the dense kernels, which are compiled once for each instruction set.
+//
+// They see only the fields of their arguments: a member function compiled for one instruction set could be the copy
+// that the linker keeps for all.
+#pragma once
+#include "cpu/dense/matrix.hpp"
+
+namespace dtensor::cpu::dense {
+
+/// Rows of the block of results that the inner loop holds in registers.
+inline constexpr Index register_rows = 6;
+/// Products with at most this many rows stream their second operand instead of packing it.
+inline constexpr Index skinny_rows = 4;
+
+/// An f32 matrix cut into panels of `Routines::panel_width` columns. Its rows can be read up to a whole vector.
+struct Panels {
+  const float* data = nullptr;
+  Index row_stride = 0;
+  Index panel_stride = 0;
+};
+
+/// The exponentials of attention. All rows are whole vectors long.
+template <class T>
+struct SoftmaxSteps {
+  struct Sum {
+    T maximum;
+    T total;
+  };
+  /// Replaces each score by exp(score - maximum).
+  Sum (*exponentiate_row)(T* scores, Index count);
+  /// Likewise down each column, for the next tile of several: the running `maxima`, and the `totals` and columns of
+  /// `sums` that are relative to them, take it into account.
+  void (*exponentiate_columns)(const Matrix& scores, T* maxima, T* totals, const Matrix& sums);
+  /// Turns scores into weights, and the gradients of the weights, which have the same strides, into those of the
+  /// scores.
+  void (*differentiate_columns)(const Matrix& scores, const Matrix& gradients, const T* logsumexps, const T* means);
+};
+
+struct Routines {
+  /// f32 elements in a vector.
+  Index lanes;
+  Index panel_width;
+
+  /// Copies f32, f16 or bf16 to f32 with contiguous rows.
+  void (*widen)(const Matrix& from, const Matrix& to);
+  /// Writes `b`, of f32, f16 or bf16, as consecutive row-major panels, the last one padded with zeros.
+  void (*pack)(const Matrix& b, float* panels);
+
+  // These compute c = a b, or c += a b, where c has contiguous rows and no size is 0.
+
+  /// All in f32.
+  void (*multiply_panels)(const Matrix& a, const Panels& b, const Matrix& c, bool add);
+  /// `a` is f32, with at most `skinny_rows` contiguous rows. `b` is f32, f16 or bf16 and contiguous along either side.
+  void (*multiply_skinny)(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
+  /// All in f64, and contiguous along either side, with strides that are not negative.
+  void (*multiply_f64)(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
+
+  SoftmaxSteps<float> softmax_f32;
+  SoftmaxSteps<double> softmax_f64;
+};
+
+}  // namespace dtensor::cpu::dense
+
+namespace dtensor::cpu {
+
+DTENSOR_DECLARE_PER_ISA(const dense::Routines& dense_routines())
+
+}  // namespace dtensor::cpu

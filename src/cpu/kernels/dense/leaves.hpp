@@ -1,0 +1,69 @@
+// What the dense inner loops share: vectors of f32, read from any of the three types that are computed in f32.
+#pragma once
+#include "cpu/dense/routines.hpp"
+#include "cpu/kernels/simd.hpp"
+
+namespace dtensor::cpu::DTENSOR_ISA {
+
+using dense::Matrix;
+
+inline constexpr int float_lanes = lanes<float>;
+/// Vectors across a panel. Six rows of them take 12 of 16 registers, or 24 of 32.
+#ifdef __aarch64__
+inline constexpr int panel_vectors = 4;
+#else
+inline constexpr int panel_vectors = vector_bytes == 64 ? 4 : 2;
+#endif
+inline constexpr int panel_width = panel_vectors * float_lanes;
+inline constexpr Index cache_line = 64;
+
+DTENSOR_SIMD Index least(Index a, Index b) { return a < b ? a : b; }
+
+template <class T>
+DTENSOR_SIMD Floats decode(Halves codes) {
+  return std::is_same_v<T, bf16> ? from_bf16(codes) : from_f16(codes);
+}
+
+template <class T>
+DTENSOR_SIMD Floats read(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return load<Floats>(from);
+  } else {
+    return decode<T>(load<Halves>(from));
+  }
+}
+
+template <class T>
+DTENSOR_SIMD float read_one(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return *from;
+  } else {
+    return decode<T>(Halves{from->bits})[0];
+  }
+}
+
+/// Calls `visit` with a zero of f32, f16 or bf16.
+template <class Visit>
+void visit_f32_storage(DType dtype, const Visit& visit) {
+  if (dtype == DType::f32) return visit(float{});
+  if (dtype == DType::bf16) return visit(bf16{});
+  visit(f16{});
+}
+
+/// Calls `visit.operator()<count>()`, for a count from 1 to `Most`.
+template <int Most, class Visit>
+DTENSOR_SIMD void visit_count(Index count, const Visit& visit) {
+  if constexpr (Most > 1) {
+    if (count < Most) return visit_count<Most - 1>(count, visit);
+  }
+  visit.template operator()<Most>();
+}
+
+// `dense::Routines` describes these.
+void widen_matrix(const Matrix& from, const Matrix& to);
+void pack_panels(const Matrix& b, float* panels);
+void multiply_panels(const Matrix& a, const dense::Panels& b, const Matrix& c, bool add);
+void multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
+void multiply_f64(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
+
+}  // namespace dtensor::cpu::DTENSOR_ISA

@@ -1,0 +1,89 @@
+// The table of dense inner loops, and those of them that attention alone needs.
+#include "cpu/kernels/dense/leaves.hpp"
+#include "cpu/kernels/vector_math.hpp"
+
+namespace dtensor::cpu::DTENSOR_ISA {
+namespace {
+
+/// Passes over a NaN in `candidate`, which still reaches the result through its exponential.
+template <class V>
+DTENSOR_SIMD V larger(V best, V candidate) {
+  return candidate > best ? candidate : best;
+}
+
+/// What to take off scores whose maximum this is. Scores that are all hidden so far must give zeros, not NaN.
+template <class V>
+DTENSOR_SIMD V shift_for(V largest) {
+  return largest == -FloatTraits<V>::infinity ? V{} : largest;
+}
+
+template <class T>
+typename dense::SoftmaxSteps<T>::Sum exponentiate_row(T* scores, Index count) {
+  using V = Vector<T>;
+  V largest = splat<V>(-FloatTraits<V>::infinity);
+  for (Index j = 0; j < count; j += lanes<T>) largest = larger(largest, load<V>(scores + j));
+  const V shift = shift_for(splat<V>(maximum_of_lanes(largest)));
+  V total{};
+  for (Index j = 0; j < count; j += lanes<T>) {
+    const V weights = exp(load<V>(scores + j) - shift);
+    store(scores + j, weights);
+    total += weights;
+  }
+  return {shift[0], sum_of_lanes(total)};
+}
+
+template <class T>
+void exponentiate_columns(const Matrix& scores, T* maxima, T* totals, const Matrix& sums) {
+  using V = Vector<T>;
+  const Index stride = scores.row_stride;
+  const Index end = scores.rows * stride;
+  for (Index j = 0; j < scores.columns; j += lanes<T>) {
+    T* const column = reinterpret_cast<T*>(scores.data) + j;
+    const V before = load<V>(maxima + j);
+    V largest = before;
+    for (Index at = 0; at < end; at += stride) largest = larger(largest, load<V>(column + at));
+    const V shift = shift_for(largest);
+    V total{};
+#pragma GCC unroll 2
+    for (Index at = 0; at < end; at += stride) {
+      const V weights = exp(load<V>(column + at) - shift);
+      store(column + at, weights);
+      total += weights;
+    }
+    const V shrink = exp(before - shift);
+    store(maxima + j, largest);
+    store(totals + j, multiply_add(load<V>(totals + j), shrink, total));
+    T* sum = reinterpret_cast<T*>(sums.data) + j;
+    for (Index left = sums.rows, step = sums.row_stride; left > 0; --left, sum += step)
+      store(sum, load<V>(sum) * shrink);
+  }
+}
+
+template <class T>
+void differentiate_columns(const Matrix& scores, const Matrix& gradients, const T* logsumexps, const T* means) {
+  using V = Vector<T>;
+  const Index columns = scores.columns;
+  for (Index i = 0; i < scores.rows; ++i) {
+    T* const row = reinterpret_cast<T*>(scores.data) + i * scores.row_stride;
+    T* const slopes = reinterpret_cast<T*>(gradients.data) + i * scores.row_stride;
+    for (Index j = 0; j < columns; j += lanes<T>) {
+      const V weights = exp(load<V>(row + j) - load<V>(logsumexps + j));
+      store(row + j, weights);
+      store(slopes + j, weights * (load<V>(slopes + j) - load<V>(means + j)));
+    }
+  }
+}
+
+template <class T>
+constexpr dense::SoftmaxSteps<T> softmax_steps{exponentiate_row<T>, exponentiate_columns<T>, differentiate_columns<T>};
+
+}  // namespace
+
+const dense::Routines& dense_routines() {
+  static constexpr dense::Routines routines{float_lanes,  panel_width,          widen_matrix,
+                                            pack_panels,  multiply_panels,      multiply_skinny,
+                                            multiply_f64, softmax_steps<float>, softmax_steps<double>};
+  return routines;
+}
+
+}  // namespace dtensor::cpu::DTENSOR_ISA

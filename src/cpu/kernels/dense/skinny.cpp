@@ -1,0 +1,121 @@
+// Products of a few rows with a large matrix, which is read once, where it lies, as fast as memory delivers it.
+#include "cpu/kernels/dense/leaves.hpp"
+
+namespace dtensor::cpu::DTENSOR_ISA {
+namespace {
+
+template <class T>
+constexpr int line_elements = cache_line / sizeof(T);
+
+/// For `b` with contiguous columns: dot products, of several distant columns at once so that several streams are open.
+template <class T, int Rows>
+void multiply_by_columns(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+  constexpr int streams = Rows <= 2 ? 4 : 2;
+  const auto* const factors = reinterpret_cast<const float*>(a.data);
+  const Index depth = a.columns;
+  const Index a_stride = a.row_stride;
+  const Index ahead = b.column_stride * (depth < 256 ? 4 : 1);
+  const Index share = (c.columns + streams - 1) / streams;
+  for (Index first = 0; first < share; ++first) {
+    const T* columns[streams];
+    Floats sums[streams][Rows] = {};
+#pragma GCC unroll 4
+    for (int s = 0; s < streams; ++s) {
+      columns[s] = reinterpret_cast<const T*>(b.data) + least(first + s * share, c.columns - 1) * b.column_stride;
+    }
+    Index k = 0;
+    for (; k + line_elements<T> <= depth; k += line_elements<T>) {
+#pragma GCC unroll 4
+      for (int s = 0; s < streams; ++s) __builtin_prefetch(columns[s] + k + ahead, 0, 2);
+#pragma GCC unroll 8
+      for (int at = 0; at < line_elements<T>; at += float_lanes) {
+#pragma GCC unroll 4
+        for (int s = 0; s < streams; ++s) {
+          const Floats values = read(columns[s] + k + at);
+#pragma GCC unroll 4
+          for (int i = 0; i < Rows; ++i)
+            sums[s][i] = multiply_add(values, read(factors + i * a_stride + k + at), sums[s][i]);
+        }
+      }
+    }
+    float totals[streams][Rows];
+#pragma GCC unroll 4
+    for (int s = 0; s < streams; ++s) {
+#pragma GCC unroll 4
+      for (int i = 0; i < Rows; ++i) totals[s][i] = sum_of_lanes(sums[s][i]);
+    }
+    for (int s = 0; s < streams && first + s * share < c.columns; ++s) {
+      for (int i = 0; i < Rows; ++i) {
+        float total = totals[s][i];
+        for (Index at = k; at < depth; ++at) total += read_one(columns[s] + at) * factors[i * a_stride + at];
+        float& result = reinterpret_cast<float*>(c.data)[i * c.row_stride + first + s * share];
+        result = add ? result + total : total;
+      }
+    }
+  }
+}
+
+/// Adds `Streams` rows of `b`, which are `apart` from row `first` on, to every row of `c`.
+template <class T, int Rows, int Streams>
+void add_scaled_rows(const Matrix& a, const Matrix& b, const Matrix& c, Index first, Index apart) {
+  const Index b_stride = b.row_stride * apart;
+  const Index ahead = b.row_stride * (c.columns < 256 ? 4 : 1);
+  const Index c_stride = c.row_stride;
+  const Index columns = c.columns;
+  const T* const rows = reinterpret_cast<const T*>(b.data) + first * b.row_stride;
+  auto* const results = reinterpret_cast<float*>(c.data);
+  float factors[Rows][Streams];
+  for (int i = 0; i < Rows; ++i) {
+    const float* const from = reinterpret_cast<const float*>(a.data) + i * a.row_stride + first;
+#pragma GCC unroll 8
+    for (int s = 0; s < Streams; ++s) factors[i][s] = from[s * apart];
+  }
+  Index j = 0;
+  for (; j + float_lanes <= columns; j += float_lanes) {
+    if (j % line_elements<T> == 0) {
+#pragma GCC unroll 8
+      for (int s = 0; s < Streams; ++s) __builtin_prefetch(rows + s * b_stride + j + ahead, 0, 2);
+    }
+    Floats sums[Rows] = {};
+#pragma GCC unroll 8
+    for (int s = 0; s < Streams; ++s) {
+      const Floats values = read(rows + s * b_stride + j);
+#pragma GCC unroll 4
+      for (int i = 0; i < Rows; ++i) sums[i] = multiply_add(splat<Floats>(factors[i][s]), values, sums[i]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) store(results + i * c_stride + j, read(results + i * c_stride + j) + sums[i]);
+  }
+  for (; j < columns; ++j) {
+    for (int i = 0; i < Rows; ++i) {
+      float sum = 0;
+      for (int s = 0; s < Streams; ++s) sum += factors[i][s] * read_one(rows + s * b_stride + j);
+      results[i * c_stride + j] += sum;
+    }
+  }
+}
+
+/// For `b` with contiguous rows: sums of scaled rows, likewise of several distant ones at once.
+template <class T, int Rows>
+void multiply_by_rows(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+  constexpr int streams = Rows == 1 ? 8 : 4;
+  for (int i = 0; i < Rows && !add; ++i) {
+    __builtin_memset(reinterpret_cast<float*>(c.data) + i * c.row_stride, 0, c.columns * sizeof(float));
+  }
+  const Index share = a.columns / streams;
+  for (Index k = 0; k < share; ++k) add_scaled_rows<T, Rows, streams>(a, b, c, k, share);
+  for (Index k = share * streams; k < a.columns; ++k) add_scaled_rows<T, Rows, 1>(a, b, c, k, 1);
+}
+
+}  // namespace
+
+void multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+  const bool by_columns = b.row_stride == 1 && (b.column_stride != 1 || b.rows >= b.columns);
+  visit_f32_storage(b.dtype, [&]<class T>(T) {
+    visit_count<dense::skinny_rows>(a.rows, [&]<int Rows>() {
+      (by_columns ? multiply_by_columns<T, Rows> : multiply_by_rows<T, Rows>)(a, b, c, add);
+    });
+  });
+}
+
+}  // namespace dtensor::cpu::DTENSOR_ISA
