@@ -121,7 +121,7 @@ TEST_CASE("an epilogue sees the product and its further inputs, however they lie
 
 TEST_CASE("products that span several blocks are right in every transposition", "[contract]") {
   // Tall, wide, deep, each kind of skinny, and small with a sum that threads share.
-  const Shape size = GENERATE(Shape{1040, 17, 9}, Shape{13, 530, 40}, Shape{55, 70, 270}, Shape{1, 4200, 21},
+  const Shape size = GENERATE(Shape{1040, 17, 9}, Shape{13, 530, 40}, Shape{100, 90, 530}, Shape{1, 4200, 21},
                               Shape{3, 130, 300}, Shape{2, 7, 4200}, Shape{300, 2, 70}, Shape{1, 500, 700});
   const int flips = GENERATE(range(0, 4));
   Arrays arrays(static_cast<int>(size.elements()) + flips);
@@ -152,7 +152,7 @@ TEST_CASE("the product in an epilogue is rounded as if it had been stored", "[co
 TEST_CASE("constant weights are packed when a device sees them again, until the runtime drops the copy", "[contract]") {
   const bool transposed = GENERATE(false, true);
   Arrays arrays(1);
-  const Sizes sizes{{}, {7}, {270}, {260}};
+  const Sizes sizes{{}, {7}, {270}, {520}};
   const View a = arrays.filled(matrix(arrays, DType::f32, sizes.a(), false), 3);
   const View b = arrays.filled(matrix(arrays, transposed ? DType::bf16 : DType::f32, sizes.b(), transposed), 3);
   const View c = matrix(arrays, DType::f32, sizes.c(), false);

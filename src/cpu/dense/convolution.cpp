@@ -211,21 +211,32 @@ Window forward_axes(const backend::Convolution& kernel, const View& x, const Vie
 
 /// Keeps every `step`-th index of dimension `d`, from `first` on.
 void thin_out(View& view, int d, Index first, Index step) {
-  view.offset += first < view.shape[d] ? first * view.strides[d] * size_of(view.dtype) : 0;
-  view.shape[d] = std::max<Index>(0, detail::ceil_divide(view.shape[d] - first, step));
+  view.offset += first * view.strides[d] * size_of(view.dtype);
+  view.shape[d] = detail::ceil_divide(view.shape[d] - first, step);
   view.strides[d] *= step;
 }
 
-/// Narrows `x` to the positions that are `phase` past a multiple of the stride, and `weights` to the taps that reach
-/// them. Returns how those positions read y, which has no gaps any more.
-Axis backward_axis(const Axis& forward, int d, Index phase, View& x, View& weights) {
+/// Along one side, the positions of x that are `first` past a multiple of the stride. They read y without gaps, through
+/// every `tap_step`-th tap from `first_tap` on.
+struct Phase {
+  Index first = 0;
+  Index first_tap = 0;
+  Index tap_step = 1;
+  Axis axis;
+};
+
+/// The phases that some tap reaches, for an x of `size`.
+std::vector<Phase> phases_of(const Axis& forward, Index size) {
   const Index common = std::gcd(forward.step, forward.tap_step);
-  const Index reach = phase - forward.start;
-  Index tap = 0;
-  while (tap < forward.taps && (reach - tap * forward.tap_step) % forward.step != 0) ++tap;
-  thin_out(x, d, phase, forward.step);
-  thin_out(weights, d, tap, forward.step / common);
-  return {(reach - tap * forward.tap_step) / forward.step, 1, weights.shape[d], -forward.tap_step / common};
+  const Index tap_step = forward.step / common;
+  std::vector<Phase> phases;
+  for (Index tap = 0; tap < std::min(forward.taps, tap_step); ++tap) {
+    const Index start = -detail::floor_divide(forward.source(0, tap), forward.step);
+    const Index first = forward.source(start, tap);
+    const Axis axis{start, 1, detail::ceil_divide(forward.taps - tap, tap_step), -forward.tap_step / common};
+    if (first < size) phases.push_back({first, tap, tap_step, axis});
+  }
+  return phases;
 }
 
 /// The forward product, which is one correlation, or the gradient of the input, which is one for each phase.
@@ -242,13 +253,27 @@ class Correlations final : public Operation {
     const Window forward = forward_axes(kernel, result, weights, source);
     std::swap(weights.shape[1], weights.shape[2]);
     std::swap(weights.strides[1], weights.strides[2]);
-    const Shape phases{std::min(kernel.strides[0], result.shape[height]),
-                       std::min(kernel.strides[1], result.shape[height + 1])};
-    detail::for_each_index(phases, [&](const Shape& phase) {
+    const std::vector<Phase> phases[] = {phases_of(forward[0], result.shape[height]),
+                                         phases_of(forward[1], result.shape[height + 1])};
+    // Positions that no tap reaches are zero, as is a correlation without taps.
+    const auto reaches_all = [&](int side) {
+      return std::ssize(phases[side]) == std::min(kernel.strides[side], result.shape[height + side]);
+    };
+    if (!reaches_all(0) || !reaches_all(1)) {
+      View none = weights;
+      none.shape[height] = 0;
+      parts_.emplace_back(source, none, result, Window{}, loops);
+    }
+    detail::for_each_index({std::ssize(phases[0]), std::ssize(phases[1])}, [&](const Shape& index) {
       View x = result;
       View taps = weights;
-      const Window axes{backward_axis(forward[0], height, phase[0], x, taps),
-                        backward_axis(forward[1], height + 1, phase[1], x, taps)};
+      Window axes;
+      for (int side = 0; side < 2; ++side) {
+        const Phase& phase = phases[side][index[side]];
+        thin_out(x, height + side, phase.first, kernel.strides[side]);
+        thin_out(taps, height + side, phase.first_tap, phase.tap_step);
+        axes[side] = phase.axis;
+      }
       parts_.emplace_back(source, taps, x, axes, loops);
     });
   }
