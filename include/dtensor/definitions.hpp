@@ -6,6 +6,14 @@
 #include <dtensor/core/host_tensor.ipp>
 #include <dtensor/core/shape.ipp>
 #include <dtensor/graph/graph.ipp>
+#include <dtensor/graph/primitives/attention.ipp>
+#include <dtensor/graph/primitives/convolution.ipp>
+#include <dtensor/graph/primitives/einsum.ipp>
+#include <dtensor/graph/primitives/index.ipp>
+#include <dtensor/graph/primitives/linalg.ipp>
+#include <dtensor/graph/primitives/nn.ipp>
+#include <dtensor/graph/primitives/sliding.ipp>
+#include <dtensor/graph/primitives/sort.ipp>
 #include <dtensor/graph/primitives/structure.ipp>
 #include <dtensor/sharding/layout.ipp>
 #include <dtensor/sharding/memory_order.ipp>

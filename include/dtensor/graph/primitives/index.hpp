@@ -17,9 +17,8 @@ namespace build {
 
 /// The picks of `table` at i64 `indices`. An index outside the axis gives zero.
 Value gather(Value table, Value indices, Picking picking);
-/// A table with `size` along the axis, in which each of `picks` is added at its index, if that is inside. 16-bit floats
-/// give f32.
-Value scatter_sum(Value indices, Value picks, Picking picking, std::int64_t size);
+/// A table of `shape` in which each of `picks` is added at its index, if that is inside.
+Value scatter_sum(Value indices, Value picks, Picking picking, const Shape& shape);
 
 /// The slice at `padding_index` gets no gradient.
 Value take(Value x, Value indices, int axis, std::optional<std::int64_t> padding_index = {});
@@ -34,7 +33,9 @@ Value update_slice(Value x, Value update, Value start, int axis);
 
 Value one_hot(Value indices, std::int64_t num_classes);
 
-/// A rank-0 integer as i64. The call fails unless it lies in [0, last]. `name` is for the error.
+/// Throws Error unless `indices` has an integer dtype. `name` is for the error.
+void require_integers(Value indices, std::string_view name);
+/// A rank-0 integer as i64. The call fails unless it lies in [0, last].
 Value checked_position(Value position, std::string_view name, std::int64_t last = std::int64_t{1} << 62);
 
 }  // namespace build

@@ -4,7 +4,7 @@
 
 namespace dtensor::detail {
 
-/// A label for each dimension of a tensor. Labels count from 0, and no tensor has one twice.
+/// A label for each dimension of a tensor. Labels are any numbers.
 using Labels = Shape;
 
 /// A value whose dimensions have labels.
@@ -15,8 +15,8 @@ struct Labelled {
 
 namespace build {
 
-/// The product of `a` and `b`, summed over the labels that `result` lacks. Dimensions of one label have one size. The
-/// operands and `dtype` are all the same, or all among f32, f16 and bf16.
+/// The product of `a` and `b` in `dtype`, summed over the labels that `result` lacks. Dimensions of one label have one
+/// size. Among f32, f16 and bf16 nothing is converted beforehand.
 Value contract(const Labelled& a, const Labelled& b, const Labels& result, DType dtype);
 
 Value matmul(Value x, Value y);
