@@ -14,6 +14,13 @@
 #include <dtensor/graph/primitives/nn.ipp>
 #include <dtensor/graph/primitives/sliding.ipp>
 #include <dtensor/graph/primitives/sort.ipp>
+#include <dtensor/graph/primitives/creation.ipp>
+#include <dtensor/graph/primitives/derivatives.ipp>
+#include <dtensor/graph/primitives/elementwise.ipp>
+#include <dtensor/graph/primitives/reduce.ipp>
+#include <dtensor/graph/primitives/reshape.ipp>
+#include <dtensor/graph/primitives/scan.ipp>
+#include <dtensor/graph/primitives/slice.ipp>
 #include <dtensor/graph/primitives/structure.ipp>
 #include <dtensor/sharding/layout.ipp>
 #include <dtensor/sharding/memory_order.ipp>

@@ -1,10 +1,14 @@
 // All that a user of the CPU backend, or of a backend of their own, needs.
 #pragma once
 #include <dtensor/ops/convolution.hpp>
+#include <dtensor/ops/creation.hpp>
+#include <dtensor/ops/elementwise.hpp>
 #include <dtensor/ops/index.hpp>
 #include <dtensor/ops/linalg.hpp>
 #include <dtensor/ops/nn.hpp>
+#include <dtensor/ops/reduce.hpp>
 #include <dtensor/ops/relayout.hpp>
+#include <dtensor/ops/shape.hpp>
 #include <dtensor/ops/sort.hpp>
 #include <dtensor/runtime/dry_run.hpp>
 #include <dtensor/tensor/data.hpp>

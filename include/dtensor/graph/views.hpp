@@ -32,6 +32,13 @@ inline backend::View permuted(backend::View view, const Shape& dims) {
   return view;
 }
 
+/// `view` read backwards along `dim`, with the same origin.
+inline backend::View reversed(backend::View view, int dim) {
+  if (view.shape[dim] > 0) view.offset += (view.shape[dim] - 1) * view.strides[dim] * size_of(view.dtype);
+  view.strides[dim] = -view.strides[dim];
+  return view;
+}
+
 /// `view` repeated to the shape of `like`, as NumPy broadcasts, and with its origin.
 inline backend::View broadcast_like(backend::View view, const backend::View& like) {
   const int lead = like.shape.rank() - view.shape.rank();

@@ -12,6 +12,10 @@ constexpr std::string_view to_string(GeluApproximation approximate) {
 }
 
 namespace detail {
+
+/// The gradient for operand `index` of one `op` that gave `result`, in the result's shape; null for zero.
+Value scalar_op_gradient(backend::ScalarOp op, ValueSpan operands, Value result, Value gradient, int index);
+
 namespace build {
 
 /// One `op` on operands that already have the dtypes it needs. They broadcast, but nothing is promoted.
@@ -22,10 +26,14 @@ inline Value number(Value beside, Scalar value) { return constant(beside.graph()
 
 /// The dtype in which `values` meet. Throws Error if a weak float meets integers.
 DType common_dtype(ValueSpan values);
-/// `x` in `dtype`, not weak. The call fails if `x` is a weak integer that an integer `dtype` cannot hold.
+/// `x` in `dtype`, through `checked_cast` if it is weak. A weak value that has that dtype already stays weak.
 Value promote_to(Value x, DType dtype);
+/// `x` in `dtype`, not weak. The call fails if `x` holds an integer that an integer `dtype` cannot.
+Value checked_cast(Value x, DType dtype);
 /// `x` in `dtype`, not weak.
 Value astype(Value x, DType dtype);
+/// `x` in the dtype of `like`, and weak if both are.
+Value astype_like(Value x, Value like);
 /// `x` if it is a float, else as f32. A weak value stays weak, as f64.
 Value to_float(Value x);
 /// `x` as f32 if it is f16 or bf16.

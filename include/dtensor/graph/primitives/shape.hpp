@@ -10,6 +10,9 @@ Shape broadcast_shapes(const Shape& a, const Shape& b);
 namespace build {
 
 Value broadcast_to(Value x, const Shape& shape);
+/// Dimension i of the result is dimension `sources[i]` of `x`, or where that is -1, a new one along which `x` repeats.
+/// Dimensions of `x` that are left out have size 1.
+Value map_dims(Value x, const Shape& shape, const Shape& sources);
 /// A constant that is part of the graph.
 Value full(Graph& graph, const Shape& shape, Scalar value, DType dtype);
 inline Value zeros_like(Value x) { return full(x.graph(), x.shape(), 0, x.dtype()); }
@@ -23,6 +26,7 @@ Value squeeze(Value x, const Axes& axes);
 /// `axes` count in the result.
 Value expand_dims(Value x, const Axes& axes);
 Value transpose(Value x, const Shape& perm);
+Value reverse_axes(Value x);
 Value move_axis(Value x, int from, int to);
 Value flip(Value x, const Axes& axes);
 
@@ -40,6 +44,8 @@ Value roll(Value x, std::int64_t shift, int axis);
 /// Each element `repeats` times in a row.
 Value repeat(Value x, std::int64_t repeats, int axis);
 
+/// Each element's column less its row, in i64.
+Value diagonal_numbers(Graph& graph, const Shape& shape);
 Value tril(Value x, std::int64_t diagonal);
 Value triu(Value x, std::int64_t diagonal);
 

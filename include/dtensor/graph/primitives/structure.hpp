@@ -8,6 +8,8 @@ namespace dtensor::detail::build {
 Value constant(Graph& graph, Scalar number);
 /// A rank-0 value of `dtype`, not weak.
 Value constant(Graph& graph, Scalar number, DType dtype);
+/// The number that `x` holds, if `constant` made it.
+std::optional<Scalar> constant_value(Value x);
 /// A weakly typed rank-0 value that is the call's scalar number `index`. `dtype` is f64, i64 or bool.
 Value parameter(Graph& graph, int index, DType dtype);
 /// i64 values of `shape`: the global index times `weights`, summed over dimensions.

@@ -69,6 +69,12 @@ DTENSOR_INLINE Value constant(Graph& graph, Scalar number, DType dtype) {
   return generate(graph, {backend::ScalarOp::constant, number.cast(dtype), {dtype}});
 }
 
+DTENSOR_INLINE std::optional<Scalar> constant_value(Value x) {
+  const auto* source = x.graph().made_by<Generate>(x.id());
+  if (source == nullptr || source->op != backend::ScalarOp::constant) return std::nullopt;
+  return source->immediate;
+}
+
 DTENSOR_INLINE Value parameter(Graph& graph, int index, DType dtype) {
   return generate(graph, {backend::ScalarOp::parameter, index, {dtype, {}, true}});
 }
