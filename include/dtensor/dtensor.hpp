@@ -6,6 +6,7 @@
 #include <dtensor/ops/index.hpp>
 #include <dtensor/ops/linalg.hpp>
 #include <dtensor/ops/nn.hpp>
+#include <dtensor/ops/random.hpp>
 #include <dtensor/ops/reduce.hpp>
 #include <dtensor/ops/relayout.hpp>
 #include <dtensor/ops/shape.hpp>
