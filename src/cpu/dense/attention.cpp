@@ -134,6 +134,21 @@ void hide(const Head& head, Interval keys, Interval queries, const Matrix& score
   }
 }
 
+/// Calls `visit(keys, seeing, columns)` for each tile of keys that some of `queries` see. It leaves out leading queries
+/// that see none of them, in whole vectors: `seeing` are the rest, and `columns` their place in rows of whole vectors.
+template <class Visit>
+void for_each_visible_tile(const Head& head, Interval queries, Index lanes, const Visit& visit) {
+  const Index seen = head.keys_seen_by(queries);
+  const Index seen_by_all = queries.start + head.diagonal + 1;
+  for (Interval keys; keys.stop < seen;) {
+    // Shorter tiles follow the diagonal more closely.
+    const Index length = keys.stop + tile_size <= seen_by_all ? tile_size : tile_size / 2;
+    keys = {keys.stop, std::min(seen, keys.stop + length)};
+    const Index blind = std::max<Index>(0, keys.start + 1 - seen_by_all) / lanes * lanes;
+    visit(keys, Interval{queries.start + blind, queries.stop}, Interval{blind, round_up(queries.size(), lanes)});
+  }
+}
+
 /// A widened copy of `from`, whose rows are padded with zeros to whole vectors.
 class Padded : public Temporary {
  public:
@@ -186,15 +201,16 @@ void attend_tile(const Multiplier& multiplier, const Head& head, Interval querie
   T totals[tile_size] = {};
   std::fill_n(maxima, tile_size, minus_infinity<T>);
 
-  const Pieces keys{head.keys_seen_by(queries), tile_size};
-  for (Index t = 0; t < keys.count(); ++t) {
-    const Matrix scores = tile.row_range({0, keys[t].size()});
-    multiplier.multiply(head.k.row_range(keys[t]), q, scores, {});
-    hide<T>(head, keys[t], queries, scores);
-    softmax_steps<T>(multiplier).exponentiate_columns(scores, maxima, totals, sums);
-    const Temporary values(multiplier, head.v.row_range(keys[t]));
-    multiplier.multiply(values.transposed(), scores, sums, {.add = true});
-  }
+  for_each_visible_tile(
+      head, queries, multiplier.routines().lanes, [&](Interval keys, Interval seeing, Interval columns) {
+        const Matrix scores = tile.block({0, keys.size()}, columns);
+        const Temporary values(multiplier, head.v.row_range(keys));
+        multiplier.multiply(head.k.row_range(keys), q.column_range(columns), scores, {});
+        hide<T>(head, keys, seeing, scores);
+        softmax_steps<T>(multiplier)
+            .exponentiate_columns(scores, maxima + columns.start, totals + columns.start, sums.column_range(columns));
+        multiplier.multiply(values.transposed(), scores, sums.column_range(columns), {.add = true});
+      });
 
   T factors[tile_size];
   for (Index i = 0; i < queries.size(); ++i) {
@@ -233,7 +249,6 @@ void sum_products(const Matrix& output, const Matrix& gradient, const Matrix& me
 template <class T>
 void differentiate_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Backward& backward) {
   const auto scale = static_cast<T>(head.scale);
-  const Interval real{0, queries.size()};
   const Temporary q_rows(multiplier, head.q.row_range(queries));
   scale_by(q_rows, scale);
   const Padded q(multiplier, q_rows.transposed());
@@ -247,21 +262,27 @@ void differentiate_tile(const Multiplier& multiplier, const Head& head, Interval
   const Temporary q_sums(dtype_of<T>, q.rows, q.columns);
   clear(q_sums);
 
-  const Pieces keys{head.keys_seen_by(queries), tile_size};
-  for (Index t = 0; t < keys.count(); ++t) {
-    const Matrix weights = weight_tile.row_range({0, keys[t].size()});
-    const Matrix slopes = slope_tile.row_range({0, keys[t].size()});
-    const Temporary k(multiplier, head.k.row_range(keys[t]));
-    multiplier.multiply(k, q, weights, {});
-    hide<T>(head, keys[t], queries, weights);
-    multiplier.multiply(head.v.row_range(keys[t]), gradient, slopes, {});
-    softmax_steps<T>(multiplier).differentiate_columns(weights, slopes, row_of<T>(logsumexp), row_of<T>(means));
-    multiplier.multiply(weights.column_range(real), gradient_rows, backward.v_sums.row_range(keys[t]), {.add = true});
-    multiplier.multiply(slopes.column_range(real), q_rows, backward.k_sums.row_range(keys[t]), {.add = true});
-    multiplier.multiply(k.transposed(), slopes, q_sums, {.add = true});
-  }
+  for_each_visible_tile(head, queries, multiplier.routines().lanes,
+                        [&](Interval keys, Interval seeing, Interval columns) {
+                          const Matrix weights = weight_tile.block({0, keys.size()}, columns);
+                          const Matrix slopes = slope_tile.block({0, keys.size()}, columns);
+                          const Temporary k(multiplier, head.k.row_range(keys));
+                          multiplier.multiply(k, q.column_range(columns), weights, {});
+                          hide<T>(head, keys, seeing, weights);
+                          multiplier.multiply(head.v.row_range(keys), gradient.column_range(columns), slopes, {});
+                          softmax_steps<T>(multiplier)
+                              .differentiate_columns(weights, slopes, row_of<T>(logsumexp) + columns.start,
+                                                     row_of<T>(means) + columns.start);
+                          const Interval unpadded{0, seeing.size()};
+                          const Interval rows{columns.start, queries.size()};
+                          multiplier.multiply(weights.column_range(unpadded), gradient_rows.row_range(rows),
+                                              backward.v_sums.row_range(keys), {.add = true});
+                          multiplier.multiply(slopes.column_range(unpadded), q_rows.row_range(rows),
+                                              backward.k_sums.row_range(keys), {.add = true});
+                          multiplier.multiply(k.transposed(), slopes, q_sums.column_range(columns), {.add = true});
+                        });
   scale_by(q_sums, scale);
-  multiplier.copy(q_sums.column_range(real).transposed(), backward.q_gradient.row_range(queries));
+  multiplier.copy(q_sums.column_range({0, queries.size()}).transposed(), backward.q_gradient.row_range(queries));
 }
 
 class AttentionOperation : public Operation {

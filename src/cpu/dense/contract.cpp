@@ -221,12 +221,12 @@ class Products final : public Operation {
     return packed_weights(*buffer, right, device_, multiplier_, context);
   }
 
-  [[nodiscard]] Matrices matrices_at(Matrices matrices, Index position) const {
-    Offsets offsets(matrices.size(), 0);
+  /// Points `matrices` at entry `position` of the batch.
+  void move_to(Index position, const Matrices& first, Matrices& matrices) const {
+    Offsets offsets(first.size(), 0);
     batch_.advance(position, offsets);
-    for (Index i = 0; i < std::ssize(matrices); ++i)
-      matrices[i].data += offsets[array_of(i)] * size_of(matrices[i].dtype);
-    return matrices;
+    for (Index i = 0; i < std::ssize(first); ++i)
+      matrices[i].data = first[i].data + offsets[array_of(i)] * size_of(first[i].dtype);
   }
 
   static void finish(Epilogue::Runner& runner, const Matrix& product, const Matrices& matrices, Index row,
@@ -260,10 +260,11 @@ class Products final : public Operation {
     for_each_range(context, count, cost() / static_cast<double>(count), [&](Interval items) {
       std::optional<Epilogue::Runner> runner;
       if (epilogue_) runner.emplace(*epilogue_, frame.scalars);
+      Matrices current = matrices;
       for (Index item = items.start; item < items.stop; ++item) {
         const Index tile = item % per_matrix;
-        run_tile(matrices_at(matrices, item / per_matrix), tiles.rows[tile / across], tiles.columns[tile % across],
-                 packed, runner ? &*runner : nullptr);
+        move_to(item / per_matrix, matrices, current);
+        run_tile(current, tiles.rows[tile / across], tiles.columns[tile % across], packed, runner ? &*runner : nullptr);
       }
     });
   }

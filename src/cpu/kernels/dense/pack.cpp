@@ -47,7 +47,8 @@ DTENSOR_SIMD void transpose_block(const T* from, Index from_stride, float* to, I
 /// From contiguous columns to contiguous rows, with at least four of each. The last blocks overlap those before them.
 template <class T>
 void widen_transposing(const Matrix& from, const Matrix& to) {
-  constexpr Index band = 16;  // Columns whose elements in one row fill a cache line.
+  // The side whose runs lie further apart is likelier to miss the cache, and is walked along its runs.
+  const Index band = to.row_stride > from.column_stride ? from.columns : cache_line / Index{sizeof(float)};
   const auto* const source = reinterpret_cast<const T*>(from.data);
   auto* const target = reinterpret_cast<float*>(to.data);
   const Index from_stride = from.column_stride;
