@@ -19,8 +19,9 @@ using Values = std::vector<double>;
 
 inline constexpr DType float_dtypes[] = {DType::f32, DType::f32, DType::f64, DType::f16, DType::bf16};
 
+/// The backend, with a number of threads that divides few sizes.
 inline dt::Cpu& cpu() {
-  static dt::Cpu backend({.devices = 2});
+  static dt::Cpu backend({.devices = 2, .threads = 3});
   return backend;
 }
 
