@@ -1,5 +1,7 @@
 // All that a user of the CPU backend, or of a backend of their own, needs.
 #pragma once
+#include <dtensor/function/compile.hpp>
+#include <dtensor/function/grad.hpp>
 #include <dtensor/ops/convolution.hpp>
 #include <dtensor/ops/creation.hpp>
 #include <dtensor/ops/elementwise.hpp>

@@ -23,7 +23,8 @@ inline std::optional<Mesh> common_mesh(ValueSpan operands) {
 
 DTENSOR_INLINE Values Graph::add(std::shared_ptr<const Primitive> primitive, ValueSpan operands,
                                  const NodeOptions& options) {
-  const std::optional<Mesh> target = options.mesh ? options.mesh : common_mesh(operands);
+  std::optional<Mesh> target = options.mesh;
+  if (!target && !is_identity(*primitive)) target = common_mesh(operands);
   const ValueTypes types = primitive->infer(operands);
   for (const ValueType& result : types) checked_bytes(result.shape, result.dtype);
   Node node{std::move(primitive), {}, 0, 0, origin, options.split_like ? producer(options.split_like.id()) : -1};
@@ -45,8 +46,11 @@ DTENSOR_INLINE NodeId Graph::append(Node node, const ValueTypes& types, const st
   }
   node.first_result = value_count();
   node.result_count = static_cast<int>(types.size());
+  const bool forwards = is_identity(*node.primitive);
+  for (int i = 0; i < node.result_count; ++i) {
+    values_.push_back({types[i], forwards ? values_[node.operands[i]].mesh : mesh, id});
+  }
   nodes_.push_back(std::move(node));
-  for (const ValueType& result : types) values_.push_back({result, mesh, id});
   return id;
 }
 
@@ -54,6 +58,7 @@ DTENSOR_INLINE Value Graph::on_mesh(Value value, const Mesh& target) {
   if (mesh(value.id())) return value;
   const auto key = [&](NodeId id) { return fingerprint_of(id, target); };
   const auto placed = [&](ValueId id) {
+    if (mesh(id)) return id;
     return node(placed_.at(key(producer(id)))).first_result + id - node(producer(id)).first_result;
   };
   std::set<NodeId> missing;
@@ -61,7 +66,9 @@ DTENSOR_INLINE Value Graph::on_mesh(Value value, const Mesh& target) {
     const NodeId id = stack.back();
     stack.pop_back();
     if (placed_.contains(key(id)) || !missing.insert(id).second) continue;
-    for (const ValueId operand : node(id).operands) stack.push_back(producer(operand));
+    for (const ValueId operand : node(id).operands) {
+ if (!mesh(operand)) stack.push_back(producer(operand));
+}
   }
   for (const NodeId id : missing) {
     Node copy = node(id);

@@ -105,7 +105,8 @@ class ViewPrimitive : public Primitive {
   }
 };
 
-/// A primitive whose result i is its operand i. Only gradients see it, and further operands keep nothing alive.
+/// A primitive whose result i is its operand i. Only gradients see it. Its operands may be on different meshes, and
+/// further ones keep nothing alive.
 class IdentityPrimitive : public Primitive {
  public:
   explicit IdentityPrimitive(std::size_t results = 1) : results_(results) {}
@@ -119,5 +120,9 @@ class IdentityPrimitive : public Primitive {
  private:
   std::size_t results_;
 };
+
+inline bool is_identity(const Primitive& primitive) {
+  return dynamic_cast<const IdentityPrimitive*>(&primitive) != nullptr;
+}
 
 }  // namespace dtensor::detail

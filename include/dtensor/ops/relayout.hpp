@@ -11,6 +11,13 @@ TensorWithLayout<B> relayout(const TensorWithLayout<B>& x, const Layout& layout,
   return detail::apply<TensorWithLayout<B>>({"relayout", site}, detail::build::relayout, x, layout);
 }
 
+/// Likewise, with each shard stored in `order`.
+template <Backend B>
+TensorWithLayout<B> relayout(const TensorWithLayout<B>& x, const Layout& layout, const MemoryOrder& order,
+                             detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"relayout", site}, detail::build::reorder, x, layout, order);
+}
+
 /// `x` in a layout on any mesh of its runtime. Throws Error if the ranks differ or the runtime lacks a device.
 template <Backend B>
 TensorWithLayout<B> copy_to_mesh(const TensorWithLayout<B>& x, const Layout& layout, detail::Site site = {}) {

@@ -11,6 +11,14 @@ using AxisMask = std::uint32_t;
 
 constexpr AxisMask axis_bit(int axis) { return AxisMask{1} << static_cast<unsigned>(axis); }
 
+/// Counts of bytes over many devices can pass 64 bits, and then stay at the largest value.
+constexpr std::int64_t saturating_add(std::int64_t a, std::int64_t b) {
+  return __builtin_add_overflow(a, b, &a) ? std::numeric_limits<std::int64_t>::max() : a;
+}
+constexpr std::int64_t saturating_multiply(std::int64_t a, std::int64_t b) {
+  return __builtin_mul_overflow(a, b, &a) ? std::numeric_limits<std::int64_t>::max() : a;
+}
+
 /// Indices of mesh axes, outermost first.
 class AxisList {
  public:
@@ -37,9 +45,7 @@ class AxisList {
   }
   static AxisList of(AxisMask axes) {
     AxisList list;
-    for (int axis = 0; axis < max_mesh_axes; ++axis) {
-      if ((axes & axis_bit(axis)) != 0) list.push_back(axis);
-    }
+    for (; axes != 0; axes &= axes - 1) list.push_back(std::countr_zero(axes));
     return list;
   }
 

@@ -34,15 +34,20 @@ struct Argument final : Primitive {
 
 /// Operand 0 in `layout`, or without one, laid out as operand 1 is.
 struct Relayout final : Primitive {
-  explicit Relayout(std::optional<Layout> target) : layout(std::move(target)) {}
+  explicit Relayout(std::optional<Layout> target, std::optional<MemoryOrder> memory_order = std::nullopt) : layout(std::move(target)), order(std::move(memory_order)) {}
 
   [[nodiscard]] std::string_view name() const override { return "relayout"; }
-  void hash(Hasher& hasher) const override { hasher.add(layout); }
+  void hash(Hasher& hasher) const override { hasher.add(layout, order); }
   [[nodiscard]] ValueTypes infer(ValueSpan operands) const override;
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override;
 
   std::optional<Layout> layout;
+  /// The order in which the result is stored, if that matters.
+  std::optional<MemoryOrder> order;
 };
+
+/// Which of the call's scalars `primitive` is, if it is one.
+std::optional<int> parameter_index(const Primitive& primitive);
 
 namespace build {
 Value argument(Graph& graph, int index, const StoredType& type);

@@ -1,6 +1,7 @@
 // The primitives that compute nothing: where values enter a graph, and where they are to lie.
 #pragma once
 #include <dtensor/graph/value.hpp>
+#include <dtensor/sharding/memory_order.hpp>
 
 namespace dtensor::detail::build {
 
@@ -19,6 +20,8 @@ Value iota(Graph& graph, const Shape& shape, int axis);
 
 /// `x` in `layout`, on its own mesh.
 Value relayout(Value x, const Layout& layout);
+/// Likewise, and stored in `order`.
+Value reorder(Value x, const Layout& layout, const MemoryOrder& order);
 /// `x` in `layout`, on any mesh.
 Value copy_to_mesh(Value x, const Layout& layout);
 /// `x` laid out, but combined, as `reference` turns out to be. They have one rank, and `reference` is never read.

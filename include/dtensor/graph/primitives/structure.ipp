@@ -40,6 +40,12 @@ struct Generate final : Primitive {
   Shape weights;
 };
 
+DTENSOR_INLINE std::optional<int> parameter_index(const Primitive& primitive) {
+  const auto* source = dynamic_cast<const Generate*>(&primitive);
+  if (source == nullptr || source->op != backend::ScalarOp::parameter) return std::nullopt;
+  return source->immediate.as<int>();
+}
+
 struct StopGradient final : IdentityPrimitive {
   [[nodiscard]] std::string_view name() const override { return "stop_gradient"; }
   [[nodiscard]] Values vjp(const Call& /*call*/, const Backward& /*backward*/) const override { return {Value()}; }
@@ -100,6 +106,10 @@ DTENSOR_INLINE Value relayout(Value x, const Layout& layout) {
     throw Error("{} is not on the tensor's mesh {{{}}}. Call copy_to_mesh to change mesh.", describe(layout), *mesh);
   }
   return copy_to_mesh(x, layout);
+}
+
+DTENSOR_INLINE Value reorder(Value x, const Layout& layout, const MemoryOrder& order) {
+  return emit(Relayout(layout, MemoryOrder(order.major_to_minor(x.rank()))), {relayout(x, layout)});
 }
 
 DTENSOR_INLINE Value relayout_like(Value x, Value reference) {

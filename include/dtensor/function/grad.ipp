@@ -1,0 +1,158 @@
+#pragma once
+#include <dtensor/function/grad.hpp>
+#include <dtensor/graph/gradient.hpp>
+#include <dtensor/graph/primitives/shape.hpp>
+#include <dtensor/graph/primitives/structure.hpp>
+#include <dtensor/tensor/traced_call.hpp>
+
+namespace dtensor::detail {
+
+struct ForwardPass {
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+};
+
+inline Values values_in(Graph& graph, const std::vector<ValueId>& ids) {
+  Values values;
+  for (const ValueId id : ids) values.push_back(graph.value(id));
+  return values;
+}
+
+inline const EnginePtr& engine_of_primals(const char* op, const AnyTensors& primals) {
+  if (primals.empty()) throw Error("{}: the first argument holds no tensor. Pass tensors, or read variables first.", op);
+  return engine_of(primals[0]);
+}
+
+inline ForwardPass trace_forward(Trace& trace, const AnyTensors& primals, TreeFunction forward) {
+  ForwardPass pass;
+  AnyTensors inputs;
+  for (const AnyTensor& primal : primals) {
+    const Value input = build::fresh(trace.placed(trace.value_of(primal)));
+    pass.inputs.push_back(input.id());
+    inputs.push_back(trace.wrap(input));
+  }
+  ++trace.graph.origin.phase;
+  for (const AnyTensor& output : forward(inputs)) pass.outputs.push_back(trace.value_of(output).id());
+  return pass;
+}
+
+inline Values trace_backward(Graph& graph, const ForwardPass& pass, ValueSpan output_gradients, bool settle) {
+  ++graph.origin.phase;
+  const Values inputs = values_in(graph, pass.inputs);
+  Values gradients = pull_back(inputs, values_in(graph, pass.outputs), output_gradients);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (gradients[i]) graph.origin.site = graph.node(graph.producer(gradients[i].id())).origin.site;
+    graph.origin.op = "grad";
+    if (!gradients[i]) gradients[i] = build::zeros_like(inputs[i]);
+    if (settle) gradients[i] = build::relayout_like(gradients[i], inputs[i]);
+  }
+  ++graph.origin.phase;
+  return gradients;
+}
+
+DTENSOR_INLINE Differentiated differentiate(const char* op, const AnyTensors& primals, TreeFunction forward,
+                                            bool keep_outputs) {
+  TransformScope scope(engine_of_primals(op, primals));
+  Graph& graph = scope.trace().graph;
+  const ForwardPass pass = trace_forward(scope.trace(), primals, forward);
+  Values values = values_in(graph, pass.outputs);
+  if (values.empty() || values[0].rank() != 0 || !is_float(values[0].dtype())) {
+    throw Error("{}: the function returns {}, but a gradient needs a float of rank 0. Reduce it with sum, or use vjp.", op,
+                values.empty() ? "no tensor" : fmt::format("{}{}", values[0].dtype(), values[0].shape()));
+  }
+  Values seeds(values.size());
+  seeds[0] = build::constant(graph, 1, values[0].dtype());
+  if (!keep_outputs) values.clear();
+  const auto outputs = std::ssize(values);
+  for (const Value& gradient : trace_backward(graph, pass, seeds, true)) values.push_back(gradient);
+  const AnyTensors all = scope.finish(values);
+  return {{all.begin(), all.begin() + outputs}, {all.begin() + outputs, all.end()}};
+}
+
+struct PullbackState {
+  ForwardPass pass;
+  /// Inside a traced function, a tensor of that trace.
+  AnyTensor witness;
+  /// Outside one, the forward pass with the values that it saw.
+  std::optional<Trace> ended;
+};
+
+DTENSOR_INLINE Linearized linearize(const AnyTensors& primals, TreeFunction forward) {
+  TransformScope scope(engine_of_primals("vjp", primals));
+  Trace& trace = scope.trace();
+  auto state = std::make_shared<PullbackState>();
+  state->pass = trace_forward(trace, primals, forward);
+  ++trace.graph.origin.phase;
+  state->witness = trace.wrap(trace.graph.value(state->pass.inputs[0]));
+  if (scope.is_eager()) state->ended.emplace(trace).freeze_variables();
+  return {scope.finish(values_in(trace.graph, state->pass.outputs)), state};
+}
+
+/// Throws Error unless each of `gradients` has the dtype and shape of its value, where that is a float.
+inline Values checked_gradients(const char* op, Trace& trace, ValueSpan values, const AnyTensors& gradients) {
+  if (gradients.size() != values.size()) {
+    throw Error("{}: {} gradients were given for {} tensors. Give one for each.", op, gradients.size(), values.size());
+  }
+  Values checked;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const Value gradient = is_float(values[i].dtype()) ? trace.value_of(gradients[i]) : Value();
+    if (gradient && (gradient.dtype() != values[i].dtype() || gradient.shape() != values[i].shape())) {
+      throw Error("{}: gradient {} is {}{}, but its tensor is {}{}. Make them agree.", op, i, gradient.dtype(),
+                  gradient.shape(), values[i].dtype(), values[i].shape());
+    }
+    const bool elsewhere = gradient && trace.graph.mesh(gradient.id()) != trace.graph.mesh(values[i].id());
+    checked.push_back(elsewhere ? build::relayout_like(gradient, values[i]) : gradient);
+  }
+  return checked;
+}
+
+DTENSOR_INLINE AnyTensors run_pullback(const PullbackState& state, const AnyTensors& output_gradients, bool settle) {
+  TransformScope scope = state.ended ? TransformScope(*state.ended) : TransformScope(engine_of(state.witness));
+  Trace& trace = scope.trace();
+  trace.value_of(state.witness);  // Throws if the pullback has left its function.
+  const Values seeds = checked_gradients("vjp", trace, values_in(trace.graph, state.pass.outputs), output_gradients);
+  return scope.finish(trace_backward(trace.graph, state.pass, seeds, settle));
+}
+
+DTENSOR_INLINE int trace_position() { return current_trace() == nullptr ? -1 : current_trace()->graph.node_count(); }
+
+DTENSOR_INLINE AnyTensors rematerialize(const AnyTensors& outputs, int position) {
+  Trace* trace = outputs.empty() ? nullptr : Trace::active(engine_of(outputs[0]));
+  return trace == nullptr ? outputs : trace->wrap_all(rematerialized(trace->values_of(outputs), position));
+}
+
+/// Its operands are a function's outputs and then its inputs, to which the user's callable takes gradients directly.
+class CustomGradient final : public IdentityPrimitive {
+ public:
+  CustomGradient(std::size_t outputs, CustomBackward backward)
+      : IdentityPrimitive(outputs), backward_(std::move(backward)) {}
+
+  [[nodiscard]] std::string_view name() const override { return "custom_gradient"; }
+  [[nodiscard]] bool mergeable() const override { return false; }
+
+  [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
+    Trace& trace = *current_trace();
+    Values seeds = backward.gradients;
+    for (std::size_t i = 0; i < seeds.size(); ++i) {
+      if (!seeds[i]) seeds[i] = build::zeros_like(call.results[i]);
+    }
+    const ValueSpan inputs = ValueSpan(call.operands).subspan(seeds.size());
+    const AnyTensors found = backward_(trace.wrap_all(seeds), trace.wrap_all(call.results), trace.wrap_all(inputs));
+    Values gradients(seeds.size());
+    for (const Value& gradient : checked_gradients("custom_gradient", trace, inputs, found)) gradients.push_back(gradient);
+    return gradients;
+  }
+
+ private:
+  CustomBackward backward_;
+};
+
+DTENSOR_INLINE AnyTensors attach_gradient(const AnyTensors& outputs, const AnyTensors& inputs, CustomBackward backward) {
+  Trace* trace = outputs.empty() ? nullptr : Trace::active(engine_of(outputs[0]));
+  if (trace == nullptr) return outputs;
+  Values operands = trace->values_of(outputs);
+  for (const Value& input : trace->values_of(inputs)) operands.push_back(input);
+  return trace->wrap_all(trace->graph.add(std::make_shared<const CustomGradient>(outputs.size(), std::move(backward)), operands));
+}
+
+}  // namespace dtensor::detail

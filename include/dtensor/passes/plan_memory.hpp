@@ -1,0 +1,160 @@
+// Gives every stored value a home: an argument, a new tensor, or a place in its mesh's workspace.
+#pragma once
+#include <dtensor/passes/fuse.hpp>
+#include <map>
+
+namespace dtensor::detail {
+
+/// Hands out offsets in a block whose size is the highest one ever used.
+class OffsetAllocator {
+ public:
+  [[nodiscard]] std::int64_t size() const { return size_; }
+
+  std::int64_t take(std::int64_t bytes) {
+    auto best = holes_.end();
+    for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
+      if (hole->second >= bytes && (best == holes_.end() || hole->second < best->second)) best = hole;
+    }
+    if (best == holes_.end()) {
+      const bool ends_free = !holes_.empty() && holes_.rbegin()->first + holes_.rbegin()->second == size_;
+      best = ends_free ? std::prev(holes_.end()) : holes_.emplace(size_, 0).first;
+      best->second = bytes;
+      size_ = saturating_add(best->first, bytes);
+    }
+    const auto [offset, length] = *best;
+    holes_.erase(best);
+    if (length > bytes) holes_.emplace(offset + bytes, length - bytes);
+    return offset;
+  }
+
+  void give_back(std::int64_t offset, std::int64_t bytes) {
+    auto hole = holes_.emplace(offset, bytes).first;
+    if (hole != holes_.begin() && std::prev(hole)->first + std::prev(hole)->second == offset) --hole;
+    for (auto next = std::next(hole); next != holes_.end() && next->first - hole->first == hole->second;) {
+      hole->second += next->second;
+      next = holes_.erase(next);
+    }
+  }
+
+ private:
+  std::map<std::int64_t, std::int64_t> holes_;  // Lengths by offset.
+  std::int64_t size_ = 0;
+};
+
+class MemoryPlanner {
+ public:
+  MemoryPlanner(Plan& plan, const PlanRequest& request)
+      : plan_(plan), request_(request), born_(plan.values.size(), -1), last_use_(born_), head_(born_) {}
+
+  void run() && {
+    find_lifetimes();
+    chain_updates();
+    for (std::size_t i = 0; i < plan_.outputs.size(); ++i) overwrite_argument(i);
+    for (std::size_t i = 0; i < plan_.outputs.size(); ++i) allocate_output(i);
+    place_temporaries();
+    for (std::size_t value = 0; value < plan_.values.size(); ++value) {
+      plan_.values[value].home = plan_.values[head_[value]].home;
+    }
+  }
+
+ private:
+  [[nodiscard]] int base_of(int value) const { return plan_.values[value].base; }
+  [[nodiscard]] Home& home_of(int value) { return plan_.values[head_[base_of(value)]].home; }
+  static bool updates_operand(const PlanStep& step) { return step.primitive && step.primitive->updates_operand(); }
+
+  void find_lifetimes() {
+    for (int value = 0; value < std::ssize(head_); ++value) head_[value] = value;
+    for (int index = 0; index < std::ssize(plan_.steps); ++index) {
+      const PlanStep& step = plan_.steps[index];
+      for (const int input : step.inputs) last_use_[base_of(input)] = index;
+      if (step.kind == PlanStep::Kind::view) continue;
+      for (const int output : step.outputs) born_[output] = last_use_[output] = index;
+    }
+    for (const PlanOutput& output : plan_.outputs) last_use_[base_of(output.value)] = std::numeric_limits<int>::max();
+  }
+
+  /// Whether step `index` may write `result` over the stored value `old`.
+  [[nodiscard]] bool may_overwrite(int index, int old, int result) const {
+    const PlanValue& a = plan_.values[old];
+    const PlanValue& b = plan_.values[result];
+    if (last_use_[old] > index || a.tiling != b.tiling || a.dtype != b.dtype || a.order != b.order) return false;
+    const PlanStep& step = plan_.steps[index];
+    for (std::size_t i = 0; i < step.inputs.size(); ++i) {
+      const bool in_step = step.inputs[i] == old && (is_map(step) || (i == 0 && updates_operand(step)));
+      if (base_of(step.inputs[i]) == old && !in_step) return false;
+    }
+    return a.sparse_rank == 0;
+  }
+
+  void chain_updates() {
+    for (int index = 0; index < std::ssize(plan_.steps); ++index) {
+      PlanStep& step = plan_.steps[index];
+      if (!updates_operand(step)) continue;
+      const int old = step.inputs[0];
+      step.copies_operand = born_[old] < 0 || !may_overwrite(index, old, step.outputs[0]);
+      if (step.copies_operand) continue;
+      head_[step.outputs[0]] = head_[old];
+      last_use_[head_[old]] = last_use_[step.outputs[0]];
+    }
+  }
+
+  void overwrite_argument(std::size_t output) {
+    const int argument = request_.outputs[output].replaces;
+    const int old = argument < 0 ? -1 : plan_.argument_values[argument];
+    const int head = head_[base_of(plan_.outputs[output].value)];
+    if (old < 0 || plan_.values[head].home.kind != Home::Kind::workspace || !may_overwrite(born_[head], old, head)) {
+      return;
+    }
+    PlanStep& step = plan_.steps[born_[head]];
+    if (updates_operand(step) && step.inputs[0] == old) step.copies_operand = false;
+    plan_.values[head].home = plan_.values[old].home;
+    plan_.overwritten.push_back(argument);
+  }
+
+  void allocate_output(std::size_t output) {
+    Home& home = home_of(plan_.outputs[output].value);
+    if (home.kind != Home::Kind::workspace) return;
+    home = {Home::Kind::output, static_cast<int>(plan_.allocations.size())};
+    plan_.allocations.push_back(static_cast<int>(output));
+  }
+
+  int workspace_of(const Mesh& mesh) {
+    const auto [entry, is_new] = workspace_by_mesh_.try_emplace(mesh.fingerprint(), plan_.workspaces.size());
+    if (is_new) plan_.workspaces.push_back({mesh});
+    return entry->second;
+  }
+
+  void place_temporaries() {
+    constexpr std::int64_t alignment = 64;
+    std::vector<OffsetAllocator> allocators;
+    std::multimap<int, std::pair<Home, std::int64_t>> dying;  // By last use.
+    for (int index = 0; index < std::ssize(plan_.steps); ++index) {
+      for (const int output : plan_.steps[index].outputs) {
+        PlanValue& value = plan_.values[output];
+        if (born_[output] < 0 || head_[output] != output || value.home.kind != Home::Kind::workspace) continue;
+        const std::int64_t exact = value.tiling.largest_shard() * size_of(value.stored_dtype());
+        const std::int64_t bytes = ceil_divide(exact, alignment) * alignment;
+        value.home.index = workspace_of(value.tiling.mesh);
+        allocators.resize(plan_.workspaces.size());
+        if (bytes == 0) continue;
+        value.home.offset = allocators[value.home.index].take(bytes);
+        dying.emplace(last_use_[output], std::pair(value.home, bytes));
+      }
+      for (; !dying.empty() && dying.begin()->first <= index; dying.erase(dying.begin())) {
+        const auto& [home, bytes] = dying.begin()->second;
+        allocators[home.index].give_back(home.offset, bytes);
+      }
+    }
+    for (std::size_t i = 0; i < allocators.size(); ++i) plan_.workspaces[i].bytes = allocators[i].size();
+  }
+
+  Plan& plan_;
+  const PlanRequest& request_;
+  // By stored value: the step that writes it, the last that reads it, and the value whose memory it takes over.
+  std::vector<int> born_;
+  std::vector<int> last_use_;
+  std::vector<int> head_;
+  std::unordered_map<Fingerprint, int> workspace_by_mesh_;
+};
+
+}  // namespace dtensor::detail

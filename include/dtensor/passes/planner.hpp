@@ -1,0 +1,28 @@
+// The way into the passes.
+#pragma once
+#include <dtensor/passes/plan.hpp>
+#include <dtensor/passes/topology.hpp>
+
+namespace dtensor::detail {
+
+/// Propagates layouts, partitions, fuses and plans memory. Decomposing adds nodes to `graph`. Deterministic, so that
+/// every process arrives at the same plan on its own.
+Plan make_plan(Graph& graph, const PlanRequest& request, const PlanTarget& target);
+
+/// Whether the user asked for the transfers that come from this op.
+bool is_requested_transfer(const Origin& origin);
+
+/// A plan for the devices of this process. The program's buffers are the local shards of each argument, then those of
+/// each allocation, then the workspaces.
+struct Lowered {
+  struct Workspace {
+    DeviceId device;
+    std::int64_t bytes;
+  };
+  backend::Program program;
+  std::vector<Workspace> workspaces;
+};
+
+Lowered lower(const Plan& plan, const Topology& topology);
+
+}  // namespace dtensor::detail

@@ -1,0 +1,243 @@
+// The one solver: the cheapest way to split an op, by bytes moved and then by work repeated.
+#pragma once
+#include <dtensor/sharding/rule.hpp>
+#include <dtensor/sharding/transfer.hpp>
+#include <unordered_map>
+
+namespace dtensor::detail {
+
+/// How one op is split.
+struct Split {
+  Assignment assignment{};
+  /// Axes along which all operands are partial sums that the op leaves uncombined.
+  AxisMask carried = 0;
+
+  friend bool operator==(const Split&, const Split&) = default;
+  friend void hash_into(Hasher& hasher, const Split& split) { hasher.add(split.assignment, split.carried); }
+};
+
+/// The tiling in which an op needs an operand.
+inline Tiling operand_tiling(const ShardingRule& rule, const ShardingRule::Tensor& tensor, const Split& split,
+                             const Mesh& mesh) {
+  Tiling tiling = Tiling::replicated(mesh, tensor.shape);
+  tiling.partial = split.carried;
+  for (int dim = 0; dim < tiling.rank(); ++dim) {
+    const int factor = tensor[dim].factor;
+    if (factor == ShardingRule::whole || split.assignment[factor].empty()) continue;
+    tiling.cuts[dim] = {split.assignment[factor], rule.factors[factor], tensor[dim].window};
+  }
+  return tiling;
+}
+
+/// The tiling in which an op leaves a result.
+inline Tiling result_tiling(const ShardingRule& rule, const ShardingRule::Tensor& tensor, const Split& split,
+                            const Mesh& mesh) {
+  Tiling tiling = operand_tiling(rule, tensor, split, mesh);
+  for (const AxisList& axes : split.assignment) tiling.partial |= axes.mask();
+  tiling.partial &= ~tiling.split_axes();
+  if (tiling.partial != 0) tiling.reduction = rule.reduction;
+  return tiling;
+}
+
+/// Gives each factor that has no axes yet those of its dimension in `tiling`, if they are still free.
+inline void adopt_axes(const ShardingRule::Tensor& tensor, const Tiling& tiling, Split& split) {
+  AxisMask taken = split.carried;
+  for (const AxisList& axes : split.assignment) taken |= axes.mask();
+  for (int dim = 0; dim < tiling.rank(); ++dim) {
+    const int factor = tensor[dim].factor;
+    if (factor == ShardingRule::whole || !split.assignment[factor].empty()) continue;
+    split.assignment[factor] = tiling.cuts[dim].axes.within(~taken);
+  }
+}
+
+struct SplitProblem {
+  const ShardingRule& rule;
+  const Mesh& mesh;
+  /// As they lie now.
+  std::vector<Tiling> operands;
+  /// For each result, the tilings in which it will be needed, as far as known.
+  std::vector<std::vector<Tiling>> wanted;
+  AxisMask carried = 0;
+};
+
+/// Remembers its answers, since a model repeats the same few problems.
+class Solver {
+ public:
+  /// `incumbent` is kept unless another split is strictly cheaper.
+  Split solve(const SplitProblem& problem, const std::optional<Split>& incumbent = std::nullopt) {
+    const Fingerprint key =
+        fingerprint_of(problem.rule, problem.mesh, problem.operands, problem.wanted, problem.carried, incumbent);
+    const auto known = answers_.find(key);
+    if (known != answers_.end()) return known->second;
+    return answers_.emplace(key, Search(*this, problem).run(incumbent)).first->second;
+  }
+
+  std::int64_t bytes(const Tiling& from, const Tiling& to, DType dtype) {
+    if (from == to) return 0;
+    const auto [entry, is_new] = bytes_.try_emplace(fingerprint_of(from, to, dtype));
+    if (is_new) entry->second = Transfer(from, to).bytes(dtype);
+    return entry->second;
+  }
+
+  std::int64_t operand_bytes(const SplitProblem& problem, const Split& split) {
+    std::int64_t total = 0;
+    for (std::size_t i = 0; i < problem.operands.size(); ++i) {
+      const ShardingRule::Tensor& tensor = problem.rule.operands[i];
+      const Tiling needed = operand_tiling(problem.rule, tensor, split, problem.mesh);
+      total = saturating_add(total, bytes(problem.operands[i], needed, tensor.dtype));
+    }
+    return total;
+  }
+
+ private:
+  struct Cost {
+    std::int64_t bytes = std::numeric_limits<std::int64_t>::max();
+    /// On the busiest device.
+    double work = std::numeric_limits<double>::infinity();
+
+    [[nodiscard]] bool beats(const Cost& other) const {
+      return bytes != other.bytes ? bytes < other.bytes : work < other.work;
+    }
+  };
+
+  class Search {
+   public:
+    Search(Solver& solver, const SplitProblem& problem) : solver_(solver), problem_(problem), rule_(problem.rule) {}
+
+    Split run(const std::optional<Split>& incumbent) {
+      const Split natural = seed(false);
+      const auto is_empty = [](const std::vector<Tiling>& tilings) { return tilings.empty(); };
+      const bool unconstrained = std::all_of(problem_.wanted.begin(), problem_.wanted.end(), is_empty);
+      // Operands that fit together stay where they are, so that an eager result's layout is easy to foresee.
+      if (unconstrained && !incumbent && fits_as_it_lies(natural)) return natural;
+
+      if (incumbent) consider(*incumbent);
+      consider(natural);
+      consider(seed(true));
+      if (cost_.bytes == 0 && uses_every_axis(best_)) return best_;
+      constexpr int exhaustive_axes = 3;
+      constexpr int exhaustive_factors = 8;
+      const AxisList axes = AxisList::of(axes_);
+      if (axes.size() <= exhaustive_axes && rule_.factors.rank() <= exhaustive_factors) {
+        try_all(axes);
+      } else {
+        descend(axes);
+      }
+      return best_;
+    }
+
+   private:
+    [[nodiscard]] Split unsplit() const { return {Assignment(rule_.factors.size(), {}), problem_.carried}; }
+
+    /// Follows the operands, largest first, and the wanted tilings. Notes the axes and factors that they split.
+    Split seed(bool wanted_first) {
+      std::vector<std::pair<const ShardingRule::Tensor*, const Tiling*>> order;
+      for (std::size_t i = 0; i < problem_.operands.size(); ++i) {
+        auto place = order.begin();
+        while (place != order.end() && place->first->shape.elements() >= rule_.operands[i].shape.elements()) ++place;
+        order.insert(place, {&rule_.operands[i], &problem_.operands[i]});
+      }
+      for (std::size_t i = 0; i < problem_.wanted.size(); ++i) {
+        for (const Tiling& tiling : problem_.wanted[i]) {
+          order.insert(wanted_first ? order.begin() : order.end(), {&rule_.results[i], &tiling});
+        }
+      }
+      Split split = unsplit();
+      for (const auto& [tensor, tiling] : order) {
+        adopt_axes(*tensor, *tiling, split);
+        axes_ |= tiling->split_axes() & ~problem_.carried;
+      }
+      for (int factor = 0; factor < rule_.factors.rank(); ++factor) {
+        const bool worthwhile = rule_.factors[factor] > 1 || !split.assignment[factor].empty();
+        if (worthwhile && !factors_.contains(factor)) factors_.push_back(factor);
+      }
+      return split;
+    }
+
+    /// Whether nothing moves, and no operand is sliced only to make the result partial.
+    bool fits_as_it_lies(const Split& split) {
+      const AxisMask reduced = result_tiling(rule_, rule_.results[0], split, problem_.mesh).partial & ~split.carried;
+      for (std::size_t i = 0; i < problem_.operands.size(); ++i) {
+        const AxisMask needed = operand_tiling(rule_, rule_.operands[i], split, problem_.mesh).split_axes();
+        if ((needed & reduced & ~problem_.operands[i].split_axes()) != 0) return false;
+      }
+      return solver_.operand_bytes(problem_, split) == 0;
+    }
+
+    [[nodiscard]] bool uses_every_axis(const Split& split) const {
+      AxisMask used = 0;
+      for (const AxisList& axes : split.assignment) used |= axes.mask();
+      return used == axes_;
+    }
+
+    bool consider(const Split& split) {
+      Cost cost{solver_.operand_bytes(problem_, split), 1};
+      if (cost.bytes > cost_.bytes) return false;
+      for (std::size_t i = 0; i < rule_.results.size(); ++i) {
+        const ShardingRule::Tensor& tensor = rule_.results[i];
+        const Tiling result = result_tiling(rule_, tensor, split, problem_.mesh);
+        const auto pay = [&](const Tiling& to) {
+          cost.bytes = saturating_add(cost.bytes, solver_.bytes(result, to, tensor.dtype));
+        };
+        if (problem_.wanted[i].empty()) pay(result.settled());
+        for (const Tiling& wanted : problem_.wanted[i]) pay(wanted);
+      }
+      for (int factor = 0; factor < rule_.factors.rank(); ++factor) {
+        const int count = split.assignment[factor].count(problem_.mesh);
+        cost.work *= static_cast<double>(ceil_divide(rule_.factors[factor], count));
+      }
+      if (!cost.beats(cost_)) return false;
+      cost_ = cost;
+      best_ = split;
+      return true;
+    }
+
+    /// `split` with `axis` in each place that it could take, or in none.
+    [[nodiscard]] std::vector<Split> placements(const Split& split, int axis) const {
+      std::vector<Split> splits{split};
+      for (const int factor : factors_) {
+        for (int place = 0; place <= split.assignment[factor].size(); ++place) {
+          splits.emplace_back(split).assignment[factor].insert_at(place, axis);
+        }
+      }
+      return splits;
+    }
+
+    void try_all(const AxisList& axes) {
+      std::vector<Split> splits{unsplit()};
+      for (const int axis : axes) {
+        std::vector<Split> longer;
+        for (const Split& split : splits) {
+          for (Split& placed : placements(split, axis)) longer.push_back(std::move(placed));
+        }
+        splits = std::move(longer);
+      }
+      for (const Split& split : splits) consider(split);
+    }
+
+    /// Moves one axis at a time for as long as that helps.
+    void descend(const AxisList& axes) {
+      for (bool improved = true; improved;) {
+        improved = false;
+        for (const int axis : axes) {
+          Split without = best_;
+          for (AxisList& list : without.assignment) list = list.within(~axis_bit(axis));
+          for (const Split& split : placements(without, axis)) improved = consider(split) || improved;
+        }
+      }
+    }
+
+    Solver& solver_;
+    const SplitProblem& problem_;
+    const ShardingRule& rule_;
+    AxisMask axes_ = 0;  // Only axes that split something already are handed out.
+    SmallVector<int> factors_;
+    Split best_;
+    Cost cost_;
+  };
+
+  std::unordered_map<Fingerprint, Split> answers_;
+  std::unordered_map<Fingerprint, std::int64_t> bytes_;
+};
+
+}  // namespace dtensor::detail

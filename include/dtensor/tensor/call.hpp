@@ -1,0 +1,42 @@
+// Calling a traced function: finding its plan, binding its arguments and variables, and running it.
+#pragma once
+#include <dtensor/tensor/tree.hpp>
+
+namespace dtensor::detail {
+
+/// The leaves of a call's arguments, and the key of all else in them.
+class CallInputs final : public TreeVisitor {
+ public:
+  CallInputs() { structure = &key; }
+  CallInputs(const CallInputs&) = delete;
+  CallInputs& operator=(const CallInputs&) = delete;
+  ~CallInputs() = default;
+
+  void tensor(AnyTensor& leaf) override { operands.push_back(leaf); }
+  void variable(AnyVariable& leaf) override { variables.push_back(&leaf); }
+
+  /// Tensors, default-constructed ones too, and numbers.
+  SmallVector<Operand, 4> operands;
+  SmallVector<const AnyVariable*, 4> variables;
+  Hasher key;
+};
+
+/// A callable's result: the tree, of a type that only the caller knows, and the tensors that belong in it.
+struct CallResult {
+  std::shared_ptr<const void> tree{};
+  AnyTensors tensors{};
+};
+
+/// Runs the user's callable with these in place of the call's operands and variables.
+using FunctionBody = FunctionRef<CallResult(std::span<const AnyTensor>, std::span<const AnyVariable>)>;
+
+struct FunctionState;
+
+/// A new identity, whose plans leave the cache when it dies.
+std::shared_ptr<FunctionState> make_function(const EnginePtr& engine);
+
+/// Runs the function, tracing `body` first if these inputs are new to it. Inside another trace, `body` becomes part of
+/// that. The tensors of `CallResult::tree` are stale.
+CallResult call_function(FunctionState& function, CallInputs& inputs, FunctionBody body);
+
+}  // namespace dtensor::detail

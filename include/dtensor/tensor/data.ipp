@@ -1,0 +1,227 @@
+#pragma once
+#include <dtensor/graph/primitives/structure.hpp>
+#include <dtensor/tensor/data.hpp>
+#include <dtensor/tensor/trace.hpp>
+
+namespace dtensor {
+
+DTENSOR_INLINE std::string to_string(const LocalShard& shard) {
+  return fmt::format("device {} {}: {}", shard.device, shard.box, shard.data);
+}
+
+namespace detail {
+
+/// Host room for the local shards of a new tensor, in the dtype in which they are stored. Where it can be, it is the
+/// tensor's own memory.
+class ShardWriter {
+ public:
+  ShardWriter(const EnginePtr& engine, const Shape& shape, DType dtype, const Layout& layout) : state_{engine} {
+    StoredType stored{dtype, shape, layout};
+    checked_bytes(shape, dtype);
+    stored.order = choose_order(engine->options().memory_order, dtype, Tiling::of(layout, shape), false).value_or(stored.order);
+    state_.type = engine->type_of(stored);
+    state_.storage = engine->allocate(state_.type);
+    is_direct_ = engine->devices().has_host_memory() && stored.order.is_row_major();
+    if (is_direct_) engine->devices().synchronize();
+    for (std::size_t i = 0; i < leaders().size(); ++i) {
+      const backend::Buffer& buffer = state_.storage->buffers()[i];
+      std::span<std::byte> room(buffer.data, buffer.bytes);
+      if (!is_direct_) room = staging_.emplace_back(buffer.bytes);
+      shards_.push_back({layout.mesh().devices()[leaders()[i]], tiling().box_at(leaders()[i]), room});
+    }
+  }
+
+  [[nodiscard]] const Tiling& tiling() const { return state_.type->tiling; }
+  [[nodiscard]] const std::vector<int>& leaders() const { return state_.type->sharing->local_leaders(); }
+  [[nodiscard]] const std::vector<ShardSpan>& shards() const { return shards_; }
+
+  AnyTensor finish() && {
+    const StoredType& stored = state_.type->stored;
+    for (std::size_t i = 0; !is_direct_ && i < shards_.size(); ++i) {
+      const Shape shape = shards_[i].box.shape();
+      if (shape.elements() == 0) continue;
+      if (!stored.order.is_row_major()) {
+        std::vector<std::byte> ordered(staging_[i].size());
+        copy_strided(shape, size_of(tiling().stored(stored.dtype)), staging_[i].data(), row_major_strides(shape),
+                     ordered.data(), stored.order.strides(shape));
+        staging_[i] = std::move(ordered);
+      }
+      state_.engine->devices().write(shards_[i].device, state_.storage->buffers()[i].data, staging_[i]);
+    }
+    state_.storage->set_constant(true);
+    return make_handle(std::move(state_));
+  }
+
+ private:
+  TensorState state_;
+  bool is_direct_;
+  std::vector<std::vector<std::byte>> staging_;
+  std::vector<ShardSpan> shards_;
+};
+
+DTENSOR_INLINE AnyTensor make_tensor(const char* op, const EnginePtr& engine, const Shape& shape, DType dtype,
+                                     const Layout& layout, FunctionRef<void(std::span<const ShardSpan>)> fill) {
+  std::optional<ShardWriter> writer;
+  try {
+    writer.emplace(engine, shape, dtype, layout);
+  } catch (...) {
+    rethrow_from_op(op);
+  }
+  const AxisList addends = AxisList::of(writer->tiling().partial);
+  const DType stored = writer->tiling().stored(dtype);
+  std::vector<ShardSpan> wanted;
+  for (std::size_t i = 0; i < writer->shards().size(); ++i) {
+    const ShardSpan& shard = writer->shards()[i];
+    if (addends.index_at(layout.mesh(), writer->leaders()[i]) != 0) {
+      std::fill(shard.bytes.begin(), shard.bytes.end(), std::byte{0});
+    } else if (!shard.bytes.empty()) {
+      wanted.push_back({shard.device, shard.box, shard.bytes.first(shard.box.elements() * size_of(dtype))});
+    }
+  }
+  fill(wanted);
+  for (const ShardSpan& shard : wanted) {
+    if (stored == dtype) break;
+    const std::vector<std::byte> narrow(shard.bytes.begin(), shard.bytes.end());
+    convert_elements(shard.box.elements(), dtype, narrow.data(), stored, shard.bytes.data());
+  }
+  return std::move(*writer).finish();
+}
+
+DTENSOR_INLINE AnyTensor distribute(const char* op, const EnginePtr& engine, const HostTensor& host,
+                                    const Layout& layout) {
+  const auto fill = [&](std::span<const ShardSpan> shards) {
+    for (const ShardSpan& shard : shards) {
+      copy_overlap(size_of(host.dtype()), Box::whole(host.shape()), host.bytes().data(), shard.box, shard.bytes.data());
+    }
+  };
+  AnyTensor tensor = make_tensor(op, engine, host.shape(), host.dtype(), layout, fill);
+  if (!can_be_const(state_of(tensor).type->stored)) return tensor;
+  TensorState state = state_of(tensor);
+  state.known = std::make_shared<const KnownValue>(KnownValue{host.astype(host.dtype())});
+  return make_handle(std::move(state));
+}
+
+/// The global shape of which `parts` are the shards. Throws Error if there is none.
+inline Shape packed_shape(std::span<const HostTensor> parts, const Layout& layout) {
+  const Mesh& mesh = layout.mesh();
+  if (std::ssize(parts) != mesh.size()) {
+    throw Error("mesh {{{}}} has {} devices, but {} parts were given. Give one for each.", mesh, mesh.size(), parts.size());
+  }
+  for (const HostTensor& part : parts) {
+    require_rank(layout, part.shape());
+    if (part.dtype() != parts[0].dtype()) {
+      throw Error("the parts mix {} and {}. Convert them to one dtype.", parts[0].dtype(), part.dtype());
+    }
+  }
+  const Tiling axes = Tiling::of(layout, parts[0].shape());
+  Shape shape = Shape::filled(layout.rank(), 0);
+  for (int dim = 0; dim < layout.rank(); ++dim) {
+    for (int block = 0; block < layout.block_count(dim); ++block) {
+      shape[dim] = saturating_add(shape[dim], parts[axes.cuts[dim].axes.moved_to(mesh, 0, block)].shape()[dim]);
+    }
+  }
+  for (int position = 0; position < mesh.size(); ++position) {
+    const Shape expected = layout.local_shape(shape, mesh.devices()[position]);
+    if (parts[position].shape() != expected) {
+      throw Error(
+          "part {} has shape {}, but under {} a tensor of shape {} has {} there. Cut each split dimension into blocks "
+          "of ceil(size / devices).",
+          position, parts[position].shape(), describe(layout), shape, expected);
+    }
+  }
+  return shape;
+}
+
+DTENSOR_INLINE AnyTensor pack(const EnginePtr& engine, std::span<const HostTensor> parts, const Layout& layout) try {
+  const Shape shape = packed_shape(parts, layout);
+  const DType dtype = parts[0].dtype();
+  ShardWriter writer(engine, shape, dtype, layout);
+  const AxisList replicas = AxisList::of(writer.tiling().replica_axes());
+  for (int position = 0; position < layout.mesh().size(); ++position) {
+    const int first = replicas.moved_to(layout.mesh(), position, 0);
+    if (first != position && parts[position] != parts[first]) {
+      throw Error("parts {} and {} are replicas under {}, but differ. Make them equal, or split or sum along that axis.",
+                  first, position, describe(layout));
+    }
+  }
+  for (std::size_t i = 0; i < writer.shards().size(); ++i) {
+    const HostTensor& part = parts[writer.leaders()[i]];
+    convert_elements(part.shape().elements(), dtype, part.bytes().data(), writer.tiling().stored(dtype),
+                     writer.shards()[i].bytes.data());
+  }
+  return std::move(writer).finish();
+} catch (...) {
+  rethrow_from_op("pack");
+}
+
+/// The shard in local buffer `index`, row-major.
+inline HostTensor read_shard(const TensorState& state, int index) {
+  const TensorType& type = *state.type;
+  const int position = type.sharing->local_leaders()[index];
+  const Shape shape = type.tiling.box_at(position).shape();
+  const DType dtype = type.tiling.stored(type.stored.dtype);
+  const backend::Buffer& buffer = state.storage->buffers()[index];
+  Devices& devices = state.engine->devices();
+  HostTensor raw = devices.has_host_memory()
+                       ? HostTensor::from_bytes(shape, dtype, {buffer.data, buffer.bytes}, state.storage)
+                       : HostTensor::generate(shape, dtype, [&](std::span<std::byte> to) {
+                           if (!to.empty()) devices.read(type.tiling.mesh.devices()[position], buffer.data, to);
+                         });
+  if (type.stored.order.is_row_major()) return raw;
+  return HostTensor::generate(shape, dtype, [&](std::span<std::byte> to) {
+    copy_strided(shape, size_of(dtype), raw.bytes().data(), type.stored.order.strides(shape), to.data(),
+                 row_major_strides(shape));
+  });
+}
+
+DTENSOR_INLINE std::vector<LocalShard> local_shards(const char* op, const AnyTensor& x, bool distinct) {
+  const TensorState& state = stored_state(op, x);
+  const Tiling& tiling = state.type->tiling;
+  const Sharing& sharing = *state.type->sharing;
+  const AxisList replicas = AxisList::of(tiling.replica_axes());
+  state.engine->devices().synchronize();
+  std::vector<std::optional<HostTensor>> data(sharing.local_leaders().size());
+  std::vector<LocalShard> shards;
+  for (const int position : sharing.local_positions()) {
+    if (distinct && replicas.index_at(tiling.mesh, position) != 0) continue;
+    std::optional<HostTensor>& shard = data[sharing.buffer(position)];
+    if (!shard) shard = read_shard(state, sharing.buffer(position));
+    shards.push_back({tiling.mesh.devices()[position], tiling.box_at(position), *shard});
+  }
+  return shards;
+}
+
+inline void require_all_local(const char* op, const AnyTensor& x) {
+  if (std::ssize(stored_state(op, x).type->sharing->local_positions()) != x.mesh().size()) {
+    throw Error(ErrorCode::failed_precondition, "{}: not all of {} is in this process. Use local_shards.", op, to_string(x));
+  }
+}
+
+DTENSOR_INLINE std::vector<HostTensor> unpack(const AnyTensor& x) {
+  require_all_local("unpack", x);
+  std::vector<HostTensor> parts;
+  for (LocalShard& shard : local_shards("unpack", x, false)) parts.push_back(std::move(shard.data));
+  return parts;
+}
+
+DTENSOR_INLINE void to_host(const AnyTensor& x, DType dtype, std::span<std::byte> out) {
+  require_all_local("to_host", x);
+  if (dtype != x.dtype() || std::ssize(out) != x.shape().elements() * size_of(dtype)) {
+    throw Error("to_host: the tensor is {}{}, but the range holds {} of {}. Make its type and size match.", x.dtype(),
+                x.shape(), std::ssize(out) / size_of(dtype), dtype);
+  }
+  const TraceScope eager(nullptr);
+  const AnyTensor combined =
+      x.layout().is_partial() ? apply<AnyTensor>({"relayout", {}}, build::relayout, x, x.layout().partial({})) : x;
+  for (const LocalShard& shard : local_shards("to_host", combined, true)) {
+    copy_overlap(size_of(dtype), shard.box, shard.data.bytes().data(), Box::whole(x.shape()), out.data());
+  }
+}
+
+DTENSOR_INLINE HostTensor to_host(const AnyTensor& x) {
+  require_all_local("to_host", x);
+  return HostTensor::generate(x.shape(), x.dtype(), [&](std::span<std::byte> out) { to_host(x, x.dtype(), out); });
+}
+
+}  // namespace detail
+}  // namespace dtensor

@@ -1,0 +1,1 @@
+#include <dtensor/passes/planner.ipp>

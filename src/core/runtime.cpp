@@ -1,0 +1,4 @@
+#include <dtensor/runtime/engine.ipp>
+#include <dtensor/tensor/apply.ipp>
+#include <dtensor/tensor/data.ipp>
+#include <dtensor/tensor/tensor.ipp>
