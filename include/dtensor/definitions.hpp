@@ -5,6 +5,8 @@
 #include <dtensor/core/fingerprint.ipp>
 #include <dtensor/core/host_tensor.ipp>
 #include <dtensor/core/shape.ipp>
+#include <dtensor/function/grad.ipp>
+#include <dtensor/graph/gradient.ipp>
 #include <dtensor/graph/graph.ipp>
 #include <dtensor/graph/primitives/attention.ipp>
 #include <dtensor/graph/primitives/convolution.ipp>
@@ -23,8 +25,18 @@
 #include <dtensor/graph/primitives/sliding.ipp>
 #include <dtensor/graph/primitives/sort.ipp>
 #include <dtensor/graph/primitives/structure.ipp>
+#include <dtensor/passes/lower.ipp>
+#include <dtensor/passes/planner.ipp>
+#include <dtensor/runtime/engine.ipp>
 #include <dtensor/sharding/layout.ipp>
 #include <dtensor/sharding/memory_order.ipp>
 #include <dtensor/sharding/mesh.ipp>
 #include <dtensor/sharding/tiling.ipp>
+#include <dtensor/sharding/transfer.ipp>
+#include <dtensor/tensor/apply.ipp>
+#include <dtensor/tensor/call.ipp>
+#include <dtensor/tensor/data.ipp>
+#include <dtensor/tensor/resource.ipp>
+#include <dtensor/tensor/tensor.ipp>
+#include <dtensor/tensor/trace.ipp>
 #include <dtensor/tensor/tree.ipp>
