@@ -1,3 +1,5 @@
+set(dtensor_package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/dtensor)
+
 # Applies the project's own warnings to a target. They are private, so users never inherit them.
 function(dtensor_strict target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wshadow -Wnon-virtual-dtor -Woverloaded-virtual)
@@ -11,4 +13,40 @@ function(dtensor_sources out)
   list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
   set(${out} ${sources} PARENT_SCOPE)
+endfunction()
+
+# Offers a library to users as dtensor::<name>. Link its header-only dependencies inside $<BUILD_INTERFACE:...>.
+# NEEDS takes arguments for find_package: an installed copy offers the library only where that package is found.
+function(dtensor_library target name)
+  cmake_parse_arguments(arg "" "" NEEDS ${ARGN})
+  add_library(dtensor::${name} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  get_target_property(type ${target} TYPE)
+  if(NOT type STREQUAL INTERFACE_LIBRARY)
+    dtensor_strict(${target})
+    # Otherwise GCC inlines no exported function in position-independent code.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
+    set_target_properties(${target} PROPERTIES
+      VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN)
+  endif()
+  if(DTENSOR_INSTALL AND arg_NEEDS)
+    list(GET arg_NEEDS 0 package)
+    list(JOIN arg_NEEDS " " find_arguments)
+    set(loader ${PROJECT_BINARY_DIR}/package/components/${name}.cmake)
+    configure_file(${PROJECT_SOURCE_DIR}/cmake/component.cmake.in ${loader} @ONLY)
+    install(FILES ${loader} DESTINATION ${dtensor_package_dir}/components)
+    install(TARGETS ${target} EXPORT dtensor_${name})
+    install(EXPORT dtensor_${name} NAMESPACE dtensor:: FILE ${name}-targets.cmake DESTINATION ${dtensor_package_dir})
+  elseif(DTENSOR_INSTALL)
+    install(TARGETS ${target} EXPORT dtensor)
+  endif()
+endfunction()
+
+# Installs a program so that it finds the shared libraries wherever the prefix is moved.
+function(dtensor_install_program target)
+  if(DTENSOR_INSTALL)
+    file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+    set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN/${to_libraries})
+    install(TARGETS ${target})
+  endif()
 endfunction()

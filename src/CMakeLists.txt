@@ -1,14 +1,19 @@
 add_library(dtensor_core INTERFACE)
-add_library(dtensor::core ALIAS dtensor_core)
-target_include_directories(dtensor_core INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(dtensor_core INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(dtensor_core INTERFACE cxx_std_20)
-target_link_libraries(dtensor_core INTERFACE fmt::fmt Threads::Threads)
+target_link_libraries(dtensor_core INTERFACE fmt::fmt xxHash::header Threads::Threads)
+dtensor_library(dtensor_core core)
 
 # The definitions of dtensor::core, compiled once.
 dtensor_sources(sources core)
 add_library(dtensor_compiled ${sources})
 target_compile_definitions(dtensor_compiled PUBLIC DTENSOR_COMPILED)
 target_link_libraries(dtensor_compiled PUBLIC dtensor_core)
-dtensor_strict(dtensor_compiled)
+dtensor_library(dtensor_compiled compiled)
 
 add_subdirectory(cpu)
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/io/CMakeLists.txt)
+  add_subdirectory(io)
+  target_link_libraries(dtensor PUBLIC dtensor_io)
+endif()

@@ -1,5 +1,6 @@
 // All that a user of the CPU backend, or of a backend of their own, needs.
 #pragma once
+#include <dtensor/backends/cpu.hpp>
 #include <dtensor/function/compile.hpp>
 #include <dtensor/function/grad.hpp>
 #include <dtensor/ops/convolution.hpp>

@@ -13,11 +13,10 @@ dtensor_sources(kernel_sources kernels)
 list(FILTER sources EXCLUDE REGEX "/cpu/(\\./)?kernels/")
 
 add_library(dtensor ${sources})
-add_library(dtensor::dtensor ALIAS dtensor)
 target_include_directories(dtensor PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(dtensor PRIVATE -ffp-contract=off)
 target_link_libraries(dtensor PUBLIC dtensor_compiled)
-dtensor_strict(dtensor)
+dtensor_library(dtensor dtensor)
 
 option(DTENSOR_USE_HWLOC "Place threads and memory by NUMA node, if hwloc is installed" ON)
 find_path(HWLOC_INCLUDE_DIR hwloc.h)

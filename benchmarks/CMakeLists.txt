@@ -1,0 +1,6 @@
+dtensor_sources(sources .)
+if(sources)
+  add_executable(dtensor-bench ${sources})
+  target_link_libraries(dtensor-bench PRIVATE dtensor_examples nlohmann_json::nlohmann_json)
+  dtensor_strict(dtensor-bench)
+endif()

@@ -1,0 +1,38 @@
+# Tests of the project as a whole: its structure, its manual, and the ways in which other projects use it.
+
+# Adds a test that runs the script of the same name, with the definitions that follow.
+function(dtensor_project_test name)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
+    -DWORK=${CMAKE_CURRENT_BINARY_DIR}/${name} -DCXX=${CMAKE_CXX_COMPILER} "-DPREFIX_PATH=${CMAKE_PREFIX_PATH}" ${ARGN}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cmake)
+  set_tests_properties(${name} PROPERTIES LABELS project SKIP_REGULAR_EXPRESSION "SKIPPED:")
+endfunction()
+
+dtensor_project_test(structure)
+
+add_library(dtensor_user_file OBJECT outside/main.cpp)
+target_link_libraries(dtensor_user_file PRIVATE dtensor::dtensor)
+target_compile_options(dtensor_user_file PRIVATE -O0)
+dtensor_strict(dtensor_user_file)
+dtensor_project_test(symbols -DNM=${CMAKE_NM} -DOBJECT=$<TARGET_OBJECTS:dtensor_user_file>
+  -DLIBRARY=$<TARGET_FILE:dtensor_compiled>)
+
+if(DTENSOR_INSTALL)
+  dtensor_project_test(installed -DLIBDIR=${CMAKE_INSTALL_LIBDIR} -DVERSION=${PROJECT_VERSION})
+endif()
+dtensor_project_test(fetched)
+set_tests_properties(fetched PROPERTIES RUN_SERIAL ON)
+
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+add_library(dtensor_samples OBJECT EXCLUDE_FROM_ALL)
+foreach(page IN LISTS pages)
+  cmake_path(GET page STEM name)
+  add_custom_command(OUTPUT ${name}.cpp
+    COMMAND awk -v output=${name}.cpp -f ${CMAKE_CURRENT_SOURCE_DIR}/samples.awk ${page}
+    DEPENDS ${page} samples.awk VERBATIM)
+  target_sources(dtensor_samples PRIVATE ${name}.cpp)
+endforeach()
+target_link_libraries(dtensor_samples PRIVATE dtensor::dtensor Eigen3::Eigen)
+target_compile_options(dtensor_samples PRIVATE -O0 -w)
+add_test(NAME samples COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target dtensor_samples)
+set_tests_properties(samples PROPERTIES LABELS project RUN_SERIAL ON)

@@ -1,0 +1,28 @@
+# A CPack archive, unpacked somewhere else, serves a program through find_package and through pkg-config.
+include(${CMAKE_CURRENT_LIST_DIR}/outside.cmake)
+
+run(${CMAKE_CPACK_COMMAND} --config ${BUILD}/CPackConfig.cmake -B packed -D CPACK_PACKAGE_FILE_NAME=moved)
+file(ARCHIVE_EXTRACT INPUT ${WORK}/packed/moved.tar.gz DESTINATION ${WORK})
+file(REMOVE_RECURSE ${WORK}/packed)
+list(PREPEND PREFIX_PATH ${WORK}/moved)
+try_outside_project(-DVERSION=${VERSION})
+
+find_program(pkg_config pkg-config)
+if(NOT pkg_config)
+  message("SKIPPED: pkg-config is absent")
+  return()
+endif()
+list(TRANSFORM PREFIX_PATH APPEND /${LIBDIR} OUTPUT_VARIABLE library_dirs)
+list(JOIN library_dirs : library_path)
+list(JOIN library_dirs /pkgconfig: pkg_config_path)
+set(ENV{LD_LIBRARY_PATH} "${library_path}:$ENV{LD_LIBRARY_PATH}")
+set(ENV{PKG_CONFIG_PATH} "${pkg_config_path}/pkgconfig:$ENV{PKG_CONFIG_PATH}")
+foreach(kind cflags libs)
+  execute_process(COMMAND ${pkg_config} --${kind} dtensor OUTPUT_VARIABLE flags COMMAND_ERROR_IS_FATAL ANY)
+  separate_arguments(${kind} UNIX_COMMAND "${flags}")
+endforeach()
+
+set(ENV{TIMEFORMAT} "The user's file compiles at -O2 in %U s of user and %S s of system CPU time")
+run(bash -c "time \"$@\"" bash ${CXX} -std=c++20 -O2 ${cflags} -c ${SOURCE}/tests/project/outside/main.cpp -o main.o)
+run(${CXX} main.o ${libs} -o outside)
+run(${WORK}/outside)

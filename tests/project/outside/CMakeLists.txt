@@ -1,0 +1,23 @@
+# A user's project. It fetches dtensor from GIT_URL if that is given, and otherwise finds an installed copy.
+cmake_minimum_required(VERSION 3.25)
+project(outside LANGUAGES CXX)
+
+if(GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(dtensor GIT_REPOSITORY ${GIT_URL} GIT_TAG ${GIT_TAG})
+  FetchContent_MakeAvailable(dtensor)
+else()
+  find_package(dtensor 999 QUIET)
+  if(dtensor_FOUND)
+    message(FATAL_ERROR "dtensor claims to be version 999")
+  endif()
+  find_package(dtensor QUIET COMPONENTS abacus)
+  if(dtensor_FOUND)
+    message(FATAL_ERROR "dtensor claims to have the component abacus")
+  endif()
+  find_package(dtensor ${VERSION} REQUIRED COMPONENTS core io)
+endif()
+
+add_executable(outside main.cpp)
+target_link_libraries(outside PRIVATE dtensor::dtensor)
+file(GENERATE OUTPUT inherited-options.txt CONTENT "$<TARGET_PROPERTY:outside,COMPILE_OPTIONS>")
