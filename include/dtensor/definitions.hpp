@@ -31,6 +31,7 @@
 #include <dtensor/sharding/layout.ipp>
 #include <dtensor/sharding/memory_order.ipp>
 #include <dtensor/sharding/mesh.ipp>
+#include <dtensor/sharding/tensorflow_text.ipp>
 #include <dtensor/sharding/tiling.ipp>
 #include <dtensor/sharding/transfer.ipp>
 #include <dtensor/tensor/apply.ipp>

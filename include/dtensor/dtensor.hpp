@@ -3,6 +3,8 @@
 #include <dtensor/backends/cpu.hpp>
 #include <dtensor/function/compile.hpp>
 #include <dtensor/function/grad.hpp>
+#include <dtensor/io/checkpoint.hpp>
+#include <dtensor/io/save.hpp>
 #include <dtensor/ops/convolution.hpp>
 #include <dtensor/ops/creation.hpp>
 #include <dtensor/ops/elementwise.hpp>

@@ -1,0 +1,51 @@
+// Tensors, variables and trees of them, under the names that they have in a checkpoint.
+#pragma once
+#include <dtensor/tensor/tree.hpp>
+
+namespace dtensor {
+
+/// `{"w", w}`. The leaves of a tree are named by their paths below it, as in "model/blocks/0/weight".
+class NamedTree {
+ public:
+  template <class Tree>
+  NamedTree(std::string name, const Tree& tree) {
+    static_assert(!detail::PlainValue<Tree>, "A checkpoint holds tensors. Put numbers and text in its metadata.");
+    add(std::move(name), detail::walk_of(tree));
+  }
+
+  [[nodiscard]] const std::vector<detail::NamedLeaf>& leaves() const { return leaves_; }
+
+ private:
+  void add(std::string name, detail::TreeWalk tree);
+
+  std::vector<detail::NamedLeaf> leaves_;
+};
+
+/// `{{"x", x}, {"model", model}}`, or any range of names and trees, such as a `std::map<std::string, Tensor>`.
+class NamedTrees {
+ public:
+  NamedTrees() = default;
+  NamedTrees(std::initializer_list<NamedTree> trees) {
+    for (const NamedTree& tree : trees) add(tree);
+  }
+  template <class Range>
+    requires std::is_convertible_v<const typename Range::value_type&, NamedTree> ||
+             std::is_convertible_v<typename Range::value_type::first_type, std::string>
+  NamedTrees(const Range& trees) {
+    for (const auto& tree : trees) {
+      if constexpr (requires { tree.second; }) {
+        add({tree.first, tree.second});
+      } else {
+        add(tree);
+      }
+    }
+  }
+
+  void add(const NamedTree& tree) { leaves_.insert(leaves_.end(), tree.leaves().begin(), tree.leaves().end()); }
+  [[nodiscard]] const std::vector<detail::NamedLeaf>& leaves() const { return leaves_; }
+
+ private:
+  std::vector<detail::NamedLeaf> leaves_;
+};
+
+}  // namespace dtensor

@@ -1,0 +1,1 @@
+#include <dtensor/sharding/tensorflow_text.ipp>

@@ -1,0 +1,7 @@
+dtensor_sources(sources .)
+add_library(dtensor_io ${sources})
+dtensor_library(dtensor_io io)
+target_link_libraries(dtensor_io PUBLIC dtensor_compiled PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set_source_files_properties(xxh3_avx2.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx2")
+endif()

@@ -1,0 +1,37 @@
+// Finding a tensor in an opened checkpoint, and working out what a load asks of it.
+#pragma once
+#include <dtensor/io/checkpoint.hpp>
+
+#include "stored.hpp"
+#include "workers.hpp"
+
+namespace dtensor::detail::io {
+
+/// Opens whatever `path` is, by its name or by what the folder holds.
+Catalog open_catalog(const fs::path& path);
+
+/// Throws Error, suggesting the nearest name, if there is none.
+const StoredTensor& find_tensor(const Catalog& catalog, std::string_view name);
+
+/// Runs `work`, and has any Error name the op, the tensor and the checkpoint.
+template <class Work>
+auto for_tensor(std::string_view op, const Catalog& catalog, std::string_view name, const Work& work) {
+  return with_context([&] { return fmt::format("{}: tensor '{}' of '{}'", op, name, catalog.path.native()); }, work);
+}
+
+/// Throws Error for a dtype that dtensor lacks.
+DType loadable_dtype(const TensorInfo& info);
+
+struct Request {
+  ReadOptions options;
+  /// In the view.
+  Box slice;
+};
+
+/// Throws Error if the options do not suit the tensor.
+Request resolve_request(const TensorInfo& info, const LoadOptions& options);
+
+/// Reads all of a tensor in bounded memory. Throws Error if it is incomplete or fails a checksum.
+void verify_tensor(const StoredTensor& tensor, ProgressMeter& meter);
+
+}  // namespace dtensor::detail::io

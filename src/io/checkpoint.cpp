@@ -1,0 +1,162 @@
+#include <dtensor/io/checkpoint.hpp>
+#include <dtensor/tensor/data.hpp>
+
+#include "catalog.hpp"
+#include "snapshot.hpp"
+
+namespace dtensor {
+
+namespace io = detail::io;
+
+namespace {
+
+Box shifted(Box box, const Shape& by) {
+  for (int d = 0; d < box.rank(); ++d) box[d] = {box[d].start + by[d], box[d].stop + by[d]};
+  return box;
+}
+
+const io::StoredTensor& find_dense(const io::Catalog& catalog, std::string_view name) {
+  const io::StoredTensor& stored = io::find_tensor(catalog, name);
+  if (stored.info.sparse_rank) throw Error("it is sparse. Load it with load_sparse.");
+  return stored;
+}
+
+/// What a leaf is to become.
+struct Destination {
+  detail::EnginePtr engine;
+  Layout layout;
+  LoadOptions options;
+};
+
+Destination destination_of(const detail::NamedLeaf& leaf, const TensorInfo& stored, const RestoreOptions& options) {
+  const auto of = [&](const auto& value, bool has_value) {
+    Destination to{engine_of(value), value.layout(), {.convert = options.convert, .verify = options.verify}};
+    if (has_value && value.shape() != stored.shape) {
+      throw Error("its shape is {}, but the destination's is {}. Use load for a part or another view.", stored.shape,
+                  value.shape());
+    }
+    if (has_value) to.options.dtype = value.dtype();
+    detail::require_rank(to.layout, stored.shape);
+    return to;
+  };
+  return leaf.variable ? of(*leaf.variable, leaf.variable->is_initialized()) : of(leaf.tensor, true);
+}
+
+}  // namespace
+
+std::string to_string(const TensorInfo& info) {
+  return fmt::format("{}: {}{}{}", info.name, info.sparse_rank ? "sparse " : "",
+                     info.dtype ? to_string(*info.dtype) : info.foreign_dtype, info.shape);
+}
+
+std::string to_string(const Checkpoint& checkpoint) {
+  const std::size_t count = catalog_of(checkpoint).tensors.size();
+  return fmt::format("{} checkpoint '{}' of {} tensor{}", checkpoint.format(), checkpoint.path(), count,
+                     count == 1 ? "" : "s");
+}
+
+void NamedTree::add(std::string name, detail::TreeWalk tree) {
+  const auto keep_tensor = [&](detail::AnyTensor& leaf) { leaves_.push_back({name, leaf, std::nullopt}); };
+  const auto keep_variable = [&](detail::AnyVariable& leaf) { leaves_.push_back({name, {}, leaf}); };
+  detail::LeafVisitor visitor(keep_tensor, keep_variable);
+  visitor.path = &name;
+  tree(visitor);
+}
+
+Checkpoint::Checkpoint(const detail::Path& path)
+    : catalog_(std::make_shared<io::Catalog>(
+          io::with_context([] { return "Checkpoint"; }, [&] { return io::open_catalog(path.text); }))) {}
+
+const std::string& Checkpoint::path() const { return catalog_->path.native(); }
+FileFormat Checkpoint::format() const { return catalog_->format; }
+const Metadata& Checkpoint::metadata() const { return catalog_->metadata; }
+bool Checkpoint::contains(std::string_view name) const { return catalog_->tensors.contains(name); }
+
+std::vector<std::string> Checkpoint::names() const {
+  std::vector<std::string> all;
+  for (const auto& [name, stored] : catalog_->tensors) all.push_back(name);
+  return all;
+}
+
+std::vector<TensorInfo> Checkpoint::tensors() const {
+  std::vector<TensorInfo> all;
+  for (const auto& [name, stored] : catalog_->tensors) all.push_back(stored.info);
+  return all;
+}
+
+TensorInfo Checkpoint::info(std::string_view name) const {
+  return io::for_tensor("info", *catalog_, name, [&] { return io::find_tensor(*catalog_, name).info; });
+}
+
+HostTensor Checkpoint::read(std::string_view name, const LoadOptions& options) const {
+  return io::for_tensor("read", *catalog_, name, [&] {
+    const io::StoredTensor& stored = find_dense(*catalog_, name);
+    const io::Request request = io::resolve_request(stored.info, options);
+    return io::read_box(stored.dense, request.slice, request.options);
+  });
+}
+
+detail::AnyTensor Checkpoint::load_any(const detail::EnginePtr& engine, std::string_view name, const Layout& layout,
+                                       const LoadOptions& options) const {
+  return io::for_tensor("load", *catalog_, name, [&] {
+    const io::StoredTensor& stored = find_dense(*catalog_, name);
+    io::Request request = io::resolve_request(stored.info, options);
+    request.options.threads = io::thread_limit_of(engine);
+    const Shape shape = request.slice.shape();
+    detail::require_rank(layout, shape);
+    const detail::AnyRuntime runtime(engine);
+    for (const DeviceId device : layout.mesh().devices()) {
+      if (device >= runtime.device_count() || !runtime.is_local(device)) continue;
+      io::require_readable(stored.dense, request.options.view,
+                           shifted(layout.box_of(shape, device), request.slice.origin()));
+    }
+    return detail::make_tensor("load", engine, shape, request.options.dtype, layout,
+                               [&](std::span<const detail::ShardSpan> shards) {
+                                 std::vector<io::ReadTarget> targets;
+                                 for (const detail::ShardSpan& shard : shards)
+                                   targets.push_back({shifted(shard.box, request.slice.origin()), shard.bytes.data()});
+                                 io::read_boxes(stored.dense, targets, request.options);
+                               });
+  });
+}
+
+void Checkpoint::restore(const NamedTrees& variables, const RestoreOptions& options) const {
+  for (const detail::NamedLeaf& leaf : variables.leaves()) {
+    if (!leaf.variable)
+      throw Error("restore: '{}' is a tensor, which cannot change. Call restore(name, tree), or load.", leaf.path);
+  }
+  std::ignore = restore_leaves(variables.leaves(), options);
+}
+
+detail::AnyTensors Checkpoint::restore_leaves(const std::vector<detail::NamedLeaf>& leaves,
+                                              const RestoreOptions& options) const {
+  std::vector<Destination> destinations;
+  for (const detail::NamedLeaf& leaf : leaves) {
+    io::for_tensor("restore", *catalog_, leaf.path, [&] {
+      const TensorInfo& stored = find_dense(*catalog_, leaf.path).info;
+      io::resolve_request(stored, destinations.emplace_back(destination_of(leaf, stored, options)).options);
+    });
+  }
+  detail::AnyTensors tensors;
+  for (std::size_t i = 0; i < leaves.size(); ++i) {
+    detail::AnyTensor loaded =
+        load_any(destinations[i].engine, leaves[i].path, destinations[i].layout, destinations[i].options);
+    if (leaves[i].variable) {
+      detail::assign_variable(*leaves[i].variable, loaded, {});
+    } else {
+      tensors.push_back(std::move(loaded));
+    }
+  }
+  return tensors;
+}
+
+void Checkpoint::verify(const Progress& progress) const {
+  std::int64_t total = 0;
+  for (const auto& [name, stored] : catalog_->tensors) total += stored.bytes();
+  io::ProgressMeter meter(progress, total);
+  for (const auto& entry : catalog_->tensors) {
+    io::for_tensor("verify", *catalog_, entry.first, [&] { io::verify_tensor(entry.second, meter); });
+  }
+}
+
+}  // namespace dtensor

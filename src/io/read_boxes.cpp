@@ -1,0 +1,253 @@
+// Reading goes block by block: each block that a target needs is read once, checked, and dealt out to the targets.
+#include <cstring>
+
+#include "checksum.hpp"
+#include "runs.hpp"
+#include "stored.hpp"
+#include "workers.hpp"
+
+namespace dtensor::detail::io {
+namespace {
+
+constexpr std::int64_t blocks_per_task = 8;
+constexpr std::size_t max_scattered_runs = 256;
+
+template <class Range>
+Range reversed(Range range) {
+  std::reverse(range.begin(), range.end());
+  return range;
+}
+
+Box last_index_of(Box box) {
+  for (Interval& range : box) range.start = range.stop - 1;
+  return box;
+}
+
+/// A box of `shape` that holds all of `box`, which is given in `view`.
+Box bounds_in(const Shape& shape, const Shape& view, const Box& box) {
+  if (view == shape) return box;
+  const std::int64_t first = place_in(Box::whole(view), box).offset;
+  const std::int64_t last = place_in(Box::whole(view), last_index_of(box)).offset;
+  const Shape strides = row_major_strides(shape);
+  Box bounds = Box::whole(shape);
+  for (int d = 0; d < shape.rank() && (d == 0 || bounds[d - 1].size() == 1); ++d) {
+    bounds[d] = {first / strides[d] % shape[d], last / strides[d] % shape[d] + 1};
+  }
+  return bounds;
+}
+
+std::shared_ptr<Extent> locate(const StoredPiece& piece) {
+  return with_context([&] { return fmt::format("the range {} is missing or damaged", piece.box); }, piece.locate);
+}
+
+/// Consecutive elements of a piece that are consecutive in a target too.
+struct Run {
+  std::int64_t position;
+  std::byte* to;
+  std::int64_t length;
+};
+
+/// Reads from one piece for the targets that may need it.
+class PieceReader {
+ public:
+  PieceReader(const StoredArray& array, const StoredPiece& piece, const ReadOptions& options)
+      : array_(array), piece_(piece), options_(options), width_(size_of(array.dtype)) {
+    const Shape shape = piece.box.shape();
+    strides_ = array.column_major ? reversed(row_major_strides(reversed(shape))) : row_major_strides(shape);
+  }
+
+  void add(const ReadTarget& target, const Box& bounds) {
+    const Box both = intersect(piece_.box, bounds);
+    if (both.empty()) return;
+    const Interval blocks{offset_in(piece_.box, strides_, both) * width_ / block_bytes,
+                          offset_in(piece_.box, strides_, last_index_of(both)) * width_ / block_bytes + 1};
+    blocks_ = targets_.empty() ? blocks
+                               : Interval{std::min(blocks_.start, blocks.start), std::max(blocks_.stop, blocks.stop)};
+    targets_.push_back(&target);
+  }
+
+  /// No block outside these is needed.
+  [[nodiscard]] Interval blocks() const { return blocks_; }
+
+  void read(Interval blocks) const {
+    const std::shared_ptr<Extent> extent = locate(piece_);
+    const std::shared_ptr<const File> file = extent->file->open();
+    if (options_.verify) check_crc(*extent, *file);
+    std::vector<std::byte> buffer;
+    for (std::int64_t block = blocks.start; block < blocks.stop; ++block) read_block(*extent, *file, block, buffer);
+  }
+
+ private:
+  using VisitRun = FunctionRef<void(const Run&)>;
+
+  void read_block(const Extent& extent, const File& file, std::int64_t block, std::vector<std::byte>& buffer) const {
+    const std::int64_t per_block = block_bytes / width_;
+    const Interval range{block * per_block, std::min((block + 1) * per_block, piece_.box.elements())};
+    std::vector<Run> runs;
+    Interval needed{range.stop, range.start};
+    for_each_needed_run(range, [&](const Run& run) {
+      if (runs.size() <= max_scattered_runs) runs.push_back(run);
+      needed = {std::min(needed.start, run.position), std::max(needed.stop, run.position + run.length)};
+    });
+    if (runs.empty()) return;
+    const bool checked = options_.verify && !extent.block_hashes.empty();
+    std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.position < b.position; });
+    const bool whole_block = needed == range && std::adjacent_find(runs.begin(), runs.end(), apart) == runs.end();
+    const bool as_stored = options_.dtype == array_.dtype && !array_.big_endian && array_.dtype != DType::boolean;
+    if (as_stored && runs.size() <= max_scattered_runs && (whole_block || !checked)) {
+      const std::vector<iovec> parts = read_in_place(extent, file, runs);
+      if (checked) check_hash(extent, block, xxh3(parts));
+      return;
+    }
+    if (checked) needed = range;
+    buffer.resize(needed.size() * width_);
+    file.read(extent.offset + needed.start * width_, buffer);
+    if (checked) check_hash(extent, block, xxh3(buffer));
+    decode(buffer);
+    for_each_needed_run(range,
+                        [&](const Run& run) { deliver(buffer.data() + (run.position - needed.start) * width_, run); });
+  }
+
+  static bool apart(const Run& a, const Run& b) { return a.position + a.length != b.position; }
+
+  /// Has the kernel copy straight to the targets, with a call for each unbroken stretch. Returns the last one's parts.
+  std::vector<iovec> read_in_place(const Extent& extent, const File& file, const std::vector<Run>& runs) const {
+    std::vector<iovec> parts;
+    for (std::size_t first = 0; first < runs.size(); first += parts.size()) {
+      parts.clear();
+      for (std::size_t i = first; i < runs.size() && (i == first || !apart(runs[i - 1], runs[i])); ++i) {
+        parts.push_back({runs[i].to, static_cast<std::size_t>(runs[i].length * width_)});
+      }
+      file.read_scattered(extent.offset + runs[first].position * width_, parts);
+    }
+    return parts;
+  }
+
+  void decode(std::vector<std::byte>& buffer) const {
+    if (array_.big_endian) {
+      for (auto element = buffer.begin(); element != buffer.end(); element += width_)
+        std::reverse(element, element + width_);
+    }
+    if (array_.dtype == DType::boolean) {
+      for (std::byte& flag : buffer) flag = static_cast<std::byte>(flag != std::byte{});
+    }
+  }
+
+  void deliver(const std::byte* from, const Run& run) const {
+    if (options_.dtype == array_.dtype) {
+      std::memcpy(run.to, from, run.length * width_);
+    } else {
+      convert_elements(run.length, array_.dtype, from, options_.dtype, run.to);
+    }
+  }
+
+  void for_each_needed_run(Interval range, VisitRun visit) const {
+    const bool flip = array_.column_major;
+    for_each_box_in(flip ? reversed(piece_.box) : piece_.box, range, [&](const Box& stored, std::int64_t position) {
+      const Box part = flip ? reversed(stored) : stored;
+      if (options_.view == array_.shape) return deal(part, {position, strides_}, visit);
+      deal_viewed(part, {position, strides_}, visit);
+    });
+  }
+
+  /// A run of the whole array is a run under any shape, and so a few boxes of the view.
+  void deal_viewed(const Box& part, const Strided& source, VisitRun visit) const {
+    const Box view = Box::whole(options_.view);
+    const Shape view_strides = row_major_strides(options_.view);
+    for_each_run(part.shape(), source, place_in(Box::whole(array_.shape), part),
+                 [&](std::int64_t position, std::int64_t global, std::int64_t length) {
+                   for_each_box_in(view, {global, global + length}, [&](const Box& viewed, std::int64_t start) {
+                     deal(viewed, {position + start - global, view_strides}, visit);
+                   });
+                 });
+  }
+
+  void deal(const Box& part, const Strided& source, VisitRun visit) const {
+    for (const ReadTarget* target : targets_) {
+      const Box both = intersect(part, target->box);
+      if (both.empty()) continue;
+      for_each_run(both.shape(), {source.offset + offset_in(part, source.strides, both), source.strides},
+                   place_in(target->box, both), [&](std::int64_t position, std::int64_t to, std::int64_t length) {
+                     visit({position, target->data + to * size_of(options_.dtype), length});
+                   });
+    }
+  }
+
+  void check_hash(const Extent& extent, std::int64_t block, std::uint64_t hash) const {
+    const std::string found = hash_text(hash);
+    if (extent.block_hashes.compare(block * found.size(), found.size(), found) != 0) {
+      throw_corrupt(extent.file->path(), "the block at byte {}, in the range {}, fails its checksum",
+                    extent.offset + block * block_bytes, piece_.box);
+    }
+  }
+
+  void check_crc(Extent& extent, const File& file) const {
+    const std::lock_guard lock(extent.crc_mutex);
+    if (!extent.unchecked_crc) return;
+    const std::int64_t bytes = piece_.box.elements() * width_;
+    std::vector<std::byte> buffer;
+    std::uint32_t crc = 0;
+    for (std::int64_t done = 0; done < bytes; done += block_bytes) {
+      buffer.resize(std::min(block_bytes, bytes - done));
+      file.read(extent.offset + done, buffer);
+      crc = crc32c(buffer, crc);
+    }
+    if (masked_crc(crc) != *extent.unchecked_crc)
+      throw_corrupt(file.path(), "the range {} fails its checksum", piece_.box);
+    extent.unchecked_crc.reset();
+  }
+
+  const StoredArray& array_;
+  const StoredPiece& piece_;
+  const ReadOptions& options_;
+  std::int64_t width_;
+  Shape strides_;
+  std::vector<const ReadTarget*> targets_;
+  Interval blocks_;
+};
+
+}  // namespace
+
+void require_readable(const StoredArray& array, const Shape& view, const Box& box) {
+  if (box.empty()) return;
+  const Box bounds = bounds_in(array.shape, view, box);
+  std::vector<Box> held;
+  for (const StoredPiece& piece : array.pieces) {
+    if (intersect(piece.box, bounds).empty()) continue;
+    locate(piece);
+    held.push_back(piece.box);
+  }
+  require_covered(bounds, held);
+}
+
+void read_boxes(const StoredArray& array, std::span<const ReadTarget> targets, const ReadOptions& options) {
+  std::vector<PieceReader> readers;
+  for (const StoredPiece& piece : array.pieces) readers.emplace_back(array, piece, options);
+  std::int64_t bytes = 0;
+  for (const ReadTarget& target : targets) {
+    if (target.box.empty()) continue;
+    require_readable(array, options.view, target.box);
+    const Box bounds = bounds_in(array.shape, options.view, target.box);
+    for (PieceReader& reader : readers) reader.add(target, bounds);
+    bytes += target.box.elements() * size_of(array.dtype);
+  }
+  std::vector<std::pair<const PieceReader*, Interval>> tasks;
+  for (const PieceReader& reader : readers) {
+    const Interval blocks = reader.blocks();
+    for (std::int64_t first = blocks.start; first < blocks.stop; first += blocks_per_task) {
+      tasks.emplace_back(&reader, intersect(blocks, {first, first + blocks_per_task}));
+    }
+  }
+  parallel_for(tasks.size(), threads_for(bytes, options.threads),
+               [&](std::size_t i) { tasks[i].first->read(tasks[i].second); });
+}
+
+HostTensor read_box(const StoredArray& array, const Box& box, const ReadOptions& options) {
+  require_readable(array, options.view, box);
+  return HostTensor::generate(box.shape(), options.dtype, [&](std::span<std::byte> data) {
+    const ReadTarget target{box, data.data()};
+    read_boxes(array, {&target, 1}, options);
+  });
+}
+
+}  // namespace dtensor::detail::io

@@ -1,0 +1,85 @@
+#include "running_save.hpp"
+
+namespace dtensor::detail::io {
+namespace {
+
+/// The last save started for each path. It belongs to the process, as the file system does.
+struct Queues {
+  std::mutex mutex;
+  std::map<fs::path, std::weak_ptr<RunningSave>> last;
+
+  static Queues& instance() {
+    static Queues queues;
+    return queues;
+  }
+};
+
+/// The same for every spelling of a path.
+fs::path key_of(const fs::path& path) {
+  std::error_code ignored;
+  return fs::weakly_canonical(anchored(path), ignored) / "";
+}
+
+}  // namespace
+
+void RunningSave::settle(const fs::path& queue) {
+  Queues& queues = Queues::instance();
+  std::unique_lock lock(queues.mutex);
+  const std::shared_ptr<RunningSave> earlier = queues.last[key_of(queue)].lock();
+  std::erase_if(queues.last, [](const auto& entry) { return entry.second.expired(); });
+  lock.unlock();
+  if (earlier) earlier->join();
+}
+
+std::shared_ptr<RunningSave> RunningSave::start(const fs::path& queue, SavePlan plan, std::function<void()> then) {
+  settle(queue);
+  auto save = std::make_shared<RunningSave>(std::move(plan), std::move(then));
+  const std::lock_guard lock(Queues::instance().mutex);
+  Queues::instance().last[key_of(queue)] = save;
+  return save;
+}
+
+RunningSave::RunningSave(SavePlan plan, std::function<void()> then)
+    : alone_(plan.processes.count == 1), then_(plan.leads() ? std::move(then) : nullptr), job_(std::move(plan)) {
+  try {
+    thread_ = std::thread([this] {
+      job_.write();
+      if (alone_) finish();
+      done_ = true;
+    });
+  } catch (const std::system_error& error) {
+    throw Error(ErrorCode::out_of_memory, "save_async: no thread could be started ({}). Use save.", error.what());
+  }
+}
+
+RunningSave::~RunningSave() {
+  join();
+  if (!failure_ || reported_) return;
+  const std::string message =
+      fmt::format("dtensor: a save failed, and nothing waited for it: {}\n", error_of(failure_).what());
+  std::fputs(message.c_str(), stderr);
+}
+
+void RunningSave::finish() noexcept {
+  try {
+    job_.finish();
+    if (then_) then_();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+void RunningSave::join() {
+  const std::lock_guard lock(join_mutex_);
+  if (!thread_.joinable()) return;
+  thread_.join();
+  if (!alone_) finish();
+}
+
+void RunningSave::wait() {
+  join();
+  reported_ = true;
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+}  // namespace dtensor::detail::io

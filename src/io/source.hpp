@@ -1,0 +1,103 @@
+// A tensor on its way to disk: boxes that are in memory, or that a callback reads a piece at a time.
+#pragma once
+#include <dtensor/core/host_tensor.hpp>
+#include <dtensor/io/save_options.hpp>
+#include <dtensor/sharding/layout.hpp>
+
+#include "file.hpp"
+#include "workers.hpp"
+
+namespace dtensor::detail::io {
+
+/// The most that a thread holds of data that is not already in memory. A multiple of `block_bytes`.
+inline constexpr std::int64_t chunk_bytes = 2 << 20;
+
+/// The row-major elements of a box.
+class SourceArray {
+ public:
+  /// Fills a part of the box. Several threads may call it at once.
+  using Read = std::function<void(const Box& part, std::byte* to)>;
+
+  SourceArray(Box box, HostTensor held) : dtype_(held.dtype()), box_(std::move(box)), held_(std::move(held)) {}
+  SourceArray(Box box, DType dtype, Read read) : dtype_(dtype), box_(std::move(box)), read_(std::move(read)) {}
+
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] const Box& box() const { return box_; }
+  [[nodiscard]] std::int64_t bytes() const { return box_.elements() * size_of(dtype_); }
+
+  /// Chunk `index` of the bytes, which lies in `buffer` unless it was in memory already.
+  std::span<const std::byte> chunk(std::int64_t index, std::vector<std::byte>& buffer) const;
+  [[nodiscard]] std::int64_t chunk_count() const { return ceil_divide(bytes(), chunk_bytes); }
+  /// Copies what this shares with `target` into the row-major elements of `target`.
+  void copy_into(const Box& target, std::byte* to) const;
+
+ private:
+  DType dtype_;
+  Box box_;
+  HostTensor held_;
+  Read read_;
+};
+
+struct SourceShard {
+  Box box;
+  /// The lowest mesh position that holds the box.
+  int position;
+  SourceArray values;
+  std::optional<SourceArray> indices = {};
+
+  [[nodiscard]] std::int64_t bytes() const { return values.bytes() + (indices ? indices->bytes() : 0); }
+};
+
+struct SourceTensor {
+  TensorInfo info;
+  /// This process's share. None is empty.
+  std::vector<SourceShard> shards = {};
+  /// Tensors that name a group share files with no others, so that a later step can link those files.
+  std::string group = {};
+  /// Whether it equals the tensor of that name in `SavePlan::previous`.
+  bool unchanged = false;
+
+  [[nodiscard]] std::int64_t local_bytes() const;
+  /// All of a dense tensor, put together a chunk at a time. It refers to this object.
+  [[nodiscard]] SourceArray whole() const;
+};
+
+/// The processes that save together.
+struct ProcessGroup {
+  int rank = 0;
+  int count = 1;
+  /// Waits for every process, and returns the text of each by rank. With several processes, only the thread that starts
+  /// a save or waits for it calls this.
+  std::function<std::vector<std::string>(const std::string&)> all_gather = [](const std::string& text) {
+    return std::vector<std::string>{text};
+  };
+};
+
+/// One process's view of one save. Every process lists every tensor, but each distinct shard is in one process only.
+struct SavePlan {
+  fs::path path;
+  std::vector<SourceTensor> tensors;
+  SaveOptions options;
+  ProcessGroup processes = {};
+  int threads = 0;
+  /// A checkpoint from which unchanged groups may be linked.
+  fs::path previous = {};
+  /// The same in every process, and in no other save.
+  std::string token = {};
+
+  [[nodiscard]] bool leads() const { return processes.rank == 0; }
+  [[nodiscard]] std::int64_t local_bytes() const;
+};
+
+/// Each box of a layout that is not empty, with the lowest mesh position that holds it.
+std::vector<std::pair<Box, int>> distinct_boxes(const Layout& layout, const Shape& shape);
+
+/// Writes bytes of data, and counts them.
+void write_data(const File& file, std::int64_t offset, std::span<const std::byte> bytes, bool sync,
+                ProgressMeter& meter);
+
+/// Writes this process's shards to their places among the row-major elements that start at `offset`.
+void write_in_place(const SavePlan& plan, const SourceTensor& tensor, const File& file, std::int64_t offset,
+                    ProgressMeter& meter);
+
+}  // namespace dtensor::detail::io
