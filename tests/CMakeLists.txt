@@ -57,3 +57,4 @@ dtensor_test(dense dtensor::dtensor)
 
 add_test(NAME hello COMMAND hello)
 set_tests_properties(hello PROPERTIES PASS_REGULAR_EXPRESSION "0, 0.*5, 12")
+dtensor_test(passes dtensor::dtensor)
