@@ -1,0 +1,28 @@
+// The --backend option: one program, written as a template, on whichever backend the user names.
+#pragma once
+#include <dtensor/dtensor.hpp>
+
+#include "command_line.hpp"
+
+namespace examples {
+
+inline void add_backend_option(CommandLine& command_line, std::string& backend) {
+  backend = "cpu";
+  command_line.choice("backend", backend, {"cpu", "mpi", "cuda"}, "What the devices are");
+}
+
+/// Calls `program(runtime)`. Throws Error if the backend was not built.
+template <class Program>
+void with_runtime(const std::string& backend, const dtensor::RuntimeOptions& options, const Program& program) {
+  if (backend == "cpu") return program(dtensor::Runtime<dtensor::Cpu>(options));
+  throw dtensor::Error(dtensor::ErrorCode::unsupported,
+                       "this build has no {} backend. Install what it needs, and configure again.", backend);
+}
+
+/// Whether this is the one process that should print.
+template <dtensor::Backend B>
+bool speaks(const dtensor::Runtime<B>& runtime) {
+  return runtime.is_local(0);
+}
+
+}  // namespace examples

@@ -1,0 +1,128 @@
+#include "command_line.hpp"
+
+#include <fmt/ranges.h>
+#include <getopt.h>
+#include <strings.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdio>
+
+namespace examples {
+namespace {
+
+std::string with_default(const std::string& help, const std::string& value) {
+  return value.empty() ? help : fmt::format("{} (default {})", help, value);
+}
+
+}  // namespace
+
+void CommandLine::flag(const char* name, bool& value, const std::string& help) {
+  options_.push_back({name, "", help, [&value](std::string_view /*text*/) { value = true; }});
+}
+
+void CommandLine::text(const char* name, const char* placeholder, std::string& value, const std::string& help) {
+  options_.push_back({name, placeholder, with_default(help, value), [&value](std::string_view text) { value = text; }});
+}
+
+void CommandLine::choice(const char* name, std::string& value, const std::vector<std::string>& choices,
+                         const std::string& help) {
+  const auto set = [name, &value, choices](std::string_view text) {
+    const auto matches = [&](const std::string& each) {
+      return strcasecmp(each.c_str(), std::string(text).c_str()) == 0;
+    };
+    const auto found = std::find_if(choices.begin(), choices.end(), matches);
+    if (found == choices.end()) {
+      throw dtensor::Error("--{} is '{}', but must be one of {}.", name, text, fmt::join(choices, ", "));
+    }
+    value = *found;
+  };
+  options_.push_back({name, fmt::format("{}", fmt::join(choices, "|")), with_default(help, value), set});
+}
+
+template <class T>
+void CommandLine::number(const char* name, T& value, const std::string& help, T least, T most) {
+  const auto in_range = [=](T each) { return each >= least && each <= most; };
+  const auto set = [=, &value](std::string_view text) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc{} || end != text.data() + text.size() || !in_range(value)) {
+      throw dtensor::Error("--{} is '{}', but must be a {} from {} to {}.", name, text,
+                           std::is_integral_v<T> ? "whole number" : "number", least, most);
+    }
+  };
+  const std::string shown = in_range(value) ? fmt::format("{}", value) : "";
+  options_.push_back({name, std::is_integral_v<T> ? "N" : "X", with_default(help, shown), set});
+}
+
+void CommandLine::integer(const char* name, int& value, const std::string& help, int least, int most) {
+  number(name, value, help, least, most);
+}
+
+void CommandLine::integer(const char* name, std::int64_t& value, const std::string& help, std::int64_t least,
+                          std::int64_t most) {
+  number(name, value, help, least, most);
+}
+
+void CommandLine::real(const char* name, double& value, const std::string& help, double least, double most) {
+  number(name, value, help, least, most);
+}
+
+bool CommandLine::given(std::string_view name) const {
+  return std::any_of(options_.begin(), options_.end(),
+                     [&](const Option& each) { return each.given && each.name == name; });
+}
+
+bool CommandLine::parse(int argc, char** argv) {
+  constexpr int first_code = 256;  // Past every short option.
+  std::vector<option> table;
+  for (const Option& each : options_) {
+    const int code = first_code + static_cast<int>(table.size());
+    table.push_back({each.name, each.placeholder.empty() ? no_argument : required_argument, nullptr, code});
+  }
+  table.push_back({"help", no_argument, nullptr, 'h'});
+  table.push_back({});
+
+  // With "+" options end at the first other argument, and with ":" getopt_long prints nothing itself.
+  for (int code = 0, at = optind; (code = getopt_long(argc, argv, "+:h", table.data(), nullptr)) != -1; at = optind) {
+    if (code == 'h') return false;
+    if (code == ':') throw dtensor::Error("{} needs a value.", argv[at]);
+    if (code == '?') throw dtensor::Error("'{}' is not an option.", argv[at]);
+    Option& found = options_[code - first_code];
+    found.set(optarg != nullptr ? optarg : "");
+    found.given = true;
+  }
+  if (optind < argc) throw dtensor::Error("'{}' is not an option. Put quotes round a value with spaces.", argv[optind]);
+  return true;
+}
+
+void CommandLine::print_help(std::string_view program) const {
+  constexpr std::size_t column = 22;
+  fmt::print("{}\n\nUsage: {} [options]\n\n", purpose_, program);
+  for (const Option& each : options_) {
+    const std::string usage = fmt::format("--{} {}", each.name, each.placeholder);
+    if (usage.size() > column) fmt::print("  {}\n", usage);
+    fmt::print("  {:{}}  {}\n", usage.size() > column ? "" : usage, column, each.help);
+  }
+  fmt::print("  {:{}}  Show this help\n", "--help", column);
+}
+
+int CommandLine::run(int argc, char** argv, const std::function<void()>& program) {
+  const std::string_view path = argv[0];
+  const std::string_view name = path.substr(path.rfind('/') + 1);
+  bool parsed = false;
+  try {
+    parsed = parse(argc, argv);
+    if (parsed) {
+      program();
+    } else {
+      print_help(name);
+    }
+    return 0;
+  } catch (const std::exception& error) {
+    std::fflush(stdout);
+    fmt::print(stderr, "{}: {}{}\n", name, error.what(), parsed ? "" : " See --help.");
+    return parsed ? 1 : 2;
+  }
+}
+
+}  // namespace examples
