@@ -40,7 +40,7 @@ dtensor_test(sharding)
 
 dtensor_sources(sources conformance)
 add_executable(dtensor-conformance ${sources})
-target_link_libraries(dtensor-conformance PRIVATE dtensor_test_helpers nlohmann_json::nlohmann_json)
+target_link_libraries(dtensor-conformance PRIVATE dtensor::dtensor dtensor_test_helpers nlohmann_json::nlohmann_json)
 dtensor_strict(dtensor-conformance)
 add_test(NAME conformance COMMAND dtensor-conformance ${shared_dir}/conformance --verbose)
 set_tests_properties(conformance PROPERTIES SKIP_REGULAR_EXPRESSION "holds no corpus file")

@@ -2,9 +2,11 @@
 #include <getopt.h>
 
 #include <cstdio>
+#include <dtensor/backends/cpu.hpp>
 #include <dtensor/core/text.hpp>
 #include <regex>
 
+#include "conformance/op_suites.hpp"
 #include "conformance/suites.hpp"
 
 namespace dtensor::conformance {
@@ -32,9 +34,13 @@ struct Options {
   bool help = false;
 };
 
+std::vector<Suite> backend_suites(const Options& options) {
+  if (options.backend == "cpu") return op_suites<Cpu>(options.seed);
+  throw Failure("there is no backend '{}'. See --help.", options.backend);
+}
+
 std::vector<Suite> all_suites(const Options& options) {
-  if (options.backend != "cpu") throw Failure("there is no backend '{}'. Use cpu.", options.backend);
-  std::vector<Suite> suites;
+  std::vector<Suite> suites = backend_suites(options);
   suites.push_back(uneven_suite());
   return suites;
 }

@@ -49,7 +49,7 @@ struct SortRows final : Composite {
     shape.insert_at(axis, blocks);
     const Value filler = build::constant(graph, last_in_order(x.dtype()), x.dtype());
     const Value padded = build::pad_axis(x, axis, 0, blocks * block - x.shape()[axis], filler);
-    const Values local = SortRows(axis + 1, k, descending, false).of(build::reshape(padded, shape));
+    const Values local = SortRows(axis + 1, std::min(k, block), descending, false).of(build::reshape(padded, shape));
     const Value positions = local[1] + build::iota(graph, local[1].shape(), axis) * block;
     const Values best = SortRows(axis, k, descending, false).of(build::flatten(local[0], axis, axis + 1));
     return {best[0], build::gather(build::flatten(positions, axis, axis + 1), best[1], {axis, true})};
