@@ -109,18 +109,22 @@ class Formula::Builder {
     const int arity = backend::arity(term.op);
     const Value last = terms_[term.operands[arity - 1]];
     if (term.op == ScalarOp::cast) return as(last, term.dtype);
-    const DType computed = dtype_of(last.wide);
+    const bool as_stored =
+        formula_.loops_->apply[term.op][dtype_of(last.stored)] != nullptr && term.dtype == dtype_of(last.stored);
+    const auto form = as_stored ? &Value::stored : &Value::wide;
+    const DType computed = dtype_of(last.*form);
     const BlockLoop loop = formula_.loops_->apply[term.op][computed];
     if (loop == nullptr) {
       throw Error("scalar op {} does not take {}", static_cast<int>(term.op), dtype_of(last.stored));
     }
     std::array<int, 3> operands{-1, -1, -1};
-    for (int i = 0; i < arity; ++i) operands[i] = terms_[term.operands[i]].wide;
+    for (int i = 0; i < arity; ++i)
+      operands[i] = terms_[term.operands[i]].*(term.op == ScalarOp::select ? &Value::wide : form);
     const bool compares = is_comparison(term.op);
-    const int wide = emit_loop(loop, compares ? DType::i32 : computed, operands, cost_of(term.op));
-    if (term.op == ScalarOp::check_range) checks_.push_back(wide);
+    const int result = emit_loop(loop, compares ? DType::i32 : computed, operands, cost_of(term.op));
+    if (term.op == ScalarOp::check_range) checks_.push_back(result);
     const DType exact = compares ? DType::boolean : (is_closed(term.op) ? dtype_of(last.stored) : computed);
-    return as({convert(wide, exact), wide}, term.dtype);
+    return as({convert(result, exact), convert(result, register_type(exact))}, term.dtype);
   }
 
   /// The last instruction that needs each value, or -1 if none does.
@@ -174,6 +178,18 @@ Formula::Formula(const backend::Expression& expression, std::span<const Input> i
   for (const backend::Term& term : expression.terms) builder.add(term);
   for (std::size_t i = 0; i < outputs.size(); ++i) builder.add_result(expression.results[i], outputs[i]);
   builder.finish();
+}
+
+std::optional<Formula::SingleLoop> Formula::as_single_loop() const {
+  if (!uniform_.empty() || results_.size() != 1 || results_[0] != varying_.back()) return std::nullopt;
+  const Instruction& last = instructions_[results_[0]];
+  const auto is_input = [&](int value) { return instructions_[value].kind == Instruction::Kind::input; };
+  if (last.loop == nullptr || !std::all_of(varying_.begin(), varying_.end() - 1, is_input)) return std::nullopt;
+  SingleLoop single{last.loop};
+  for (int i = 0; i < 3; ++i) {
+    single.inputs[i] = static_cast<int>(instructions_[last.operands[last.operands[i] < 0 ? 0 : i]].immediate.bits());
+  }
+  return single;
 }
 
 struct Evaluator::Block {

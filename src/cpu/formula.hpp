@@ -1,5 +1,6 @@
 // Runs an Expression over two-dimensional tiles, one leaf loop at a time on blocks that stay in the first-level cache.
 #pragma once
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,6 +30,13 @@ class Formula {
 
   /// Roughly the nanoseconds for each element.
   [[nodiscard]] double cost() const { return cost_; }
+
+  /// A formula that is one loop, from inputs straight to its only output.
+  struct SingleLoop {
+    BlockLoop loop = nullptr;
+    std::array<int, 3> inputs{};
+  };
+  [[nodiscard]] std::optional<SingleLoop> as_single_loop() const;
 
  private:
   friend class Evaluator;

@@ -36,8 +36,8 @@ void convert_loop(Index count, void* out, const void* in, const void* /*b*/, con
 void fill(Loops& loops, Isa isa) {
   using enum ScalarOp;
   loops.isa = isa;
-  add_scalar_loops<double, erf, gelu, pow, remainder, floor_divide, atan2>(loops);
-  add_scalar_loops<float, remainder, floor_divide, atan2>(loops);
+  add_scalar_loops<double, remainder, floor_divide, atan2>(loops);
+  add_scalar_loops<float, floor_divide>(loops);
   add_scalar_loops<std::int64_t, pow, remainder, floor_divide>(loops);
   add_scalar_loops<std::int32_t, pow, remainder, floor_divide>(loops);
   loops.apply[check_range][DType::i64] = check_range_loop;

@@ -58,7 +58,8 @@ using ByReduction = Table<backend::Reduction, backend::Reduction::min, Value>;
 
 struct Loops {
   Isa isa = Isa::baseline;
-  /// By the register type of the last operand. Conditions and the results of comparisons are i32.
+  /// By the register type of the last operand. Conditions and the results of comparisons are i32. The commonest
+  /// ops also have loops from and to the narrower dtypes.
   Table<backend::ScalarOp, backend::ScalarOp::check_range, ByDType<BlockLoop>> apply;
   /// From, then to.
   ByDType<ByDType<BlockLoop>> convert;

@@ -65,16 +65,19 @@ double worst_error(dt::Cpu& cpu, ScalarOp op, double low, double high, bool expo
   Arrays arrays(7);
   const View x = arrays.dense(dtype, {count});
   const View y = arrays.dense(dtype, {count});
+  View reversed = x;
+  reversed.offset += (count - 1) * size_of(dtype);
+  reversed.strides = {-1};
   auto* in = reinterpret_cast<T*>(arrays.frame().address(x));
   const auto* out = reinterpret_cast<const T*>(arrays.frame().address(y));
   for (Index i = 0; i < count; ++i) {
     const double value = arrays.real(low, high);
     in[i] = static_cast<T>(exponents ? std::exp2(value) * arrays.one_of({-1, 1}) : value);
   }
-  cpu.run(cpu.compile({{{"test", Map{single(op, dtype, dtype)}, {{0, {x}, {y}}}}}, 2}), arrays.frame());
+  cpu.run(cpu.compile({{{"test", Map{single(op, dtype, dtype)}, {{0, {x, reversed}, {y}}}}}, 2}), arrays.frame());
   double worst = 0;
   for (Index i = 0; i < count; ++i) {
-    const auto exact = scalar::apply<long double>(op, in[i]);
+    const auto exact = scalar::apply<long double>(op, in[i], in[count - 1 - i]);
     const auto want = static_cast<T>(exact);
     if (!std::isfinite(want) || !std::isfinite(out[i])) {
       if (!agrees(out[i], want)) return INFINITY;
@@ -119,13 +122,13 @@ TEST_CASE("every scalar op agrees with its definition in every dtype", "[map]") 
         CAPTURE(code, dtype);
         Arrays arrays(code);
         const Expression expression = single(op, dtype, result_of(op, dtype));
-        const Shape shape{op == pow ? 2003 : 203};
+        const Shape shape{op == pow || op == remainder || op == atan2 ? 2003 : 203};
         std::vector<View> inputs;
         for (int i = 0; i < arity(op); ++i) {
           const View& view = inputs.emplace_back(arrays.dense(expression.terms[i].dtype, shape));
           for (Index k = 0; k < shape[0]; ++k) arrays.set(view, {k}, arrays.any_value(view.dtype, true));
         }
-        const bool inexact = op == pow || (op >= exp && op <= gelu_tanh_slope);
+        const bool inexact = op == pow || op == atan2 || (op >= exp && op <= gelu_tanh_slope);
         check_map(cpu, arrays, expression, inputs, {arrays.dense(result_of(op, dtype), shape)},
                   inexact ? tolerance_of(dtype) : 0);
       }
@@ -146,6 +149,15 @@ TEST_CASE("the vector functions stay within their stated error", "[map][accuracy
       }
       CHECK(worst_error<float>(cpu, op, -149, 127, true) <= ulps);
       CHECK(worst_error<double>(cpu, op, -1074, 1023, true) <= ulps);
+    }
+  });
+}
+
+TEST_CASE("atan2 and pow stay within their stated error", "[map][accuracy]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (const auto& [op, ulps] : {std::pair{atan2, 4.0}, {pow, 1.0}}) {
+      CHECK(worst_error<float>(cpu, op, -8, 8, false) <= ulps);
+      CHECK(worst_error<float>(cpu, op, -10, 6, true) <= ulps);
     }
   });
 }
@@ -251,6 +263,21 @@ TEST_CASE("every 16-bit float converts to f32 and back exactly", "[move]") {
       arrays.run(cpu, Move{}, {wide}, {all});
       arrays.expect(wide, want);
       arrays.expect(all, want);
+    }
+  });
+}
+
+TEST_CASE("a double just past a tie rounds to 16 bits once", "[move]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (const auto& [dtype, step] : {std::pair{DType::f16, 0x1p-10}, {DType::bf16, 0x1p-7}}) {
+      Arrays arrays(0);
+      const View from = arrays.dense(DType::f64, {3});
+      const View to = arrays.dense(dtype, {3});
+      arrays.set(from, {0}, 1 + step / 2 + 0x1p-40);
+      arrays.set(from, {1}, -1 - step * 1.5 + 0x1p-40);
+      arrays.set(from, {2}, 1 + step / 2);
+      arrays.run(cpu, Move{}, {from}, {to});
+      arrays.expect(to, {1 + step, -1 - step, 1.0});
     }
   });
 }

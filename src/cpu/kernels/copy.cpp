@@ -1,7 +1,7 @@
 // Strided copies, and the conversions to and from the register types.
 #include <utility>
 
-#include "cpu/kernels/simd.hpp"
+#include "cpu/kernels/vector_math.hpp"
 #include "cpu/loops.hpp"
 
 namespace dtensor::cpu::DTENSOR_ISA {
@@ -99,9 +99,17 @@ template <class T>
 void transpose(Index rows, Index columns, const Array<T> from, const Array<T> to) {
   constexpr Index side = 16 / sizeof(T);
   constexpr Index line = 64 / sizeof(T);
+  constexpr Index lead = 16;
   for (Index first = 0; first < rows; first += line) {
     for (Index c = 0; c < columns; c += side) {
       const Index column = c + side <= columns ? c : columns - side;
+      // The processor does not foresee steps this long.
+      const bool wraps = column + lead + side > columns;
+      if (!wraps || (first + line < rows && c + lead >= columns && columns >= lead + 2 * side)) {
+        const T* ahead = wraps ? from.at(first + line, c + lead - columns) : from.at(first, column + lead);
+#pragma GCC unroll 16
+        for (Index i = 0; i < side; ++i) __builtin_prefetch(ahead + i * from.column_stride);
+      }
       for (Index r = first; r < first + line && r < rows; r += side) {
         const Index row = r + side <= rows ? r : rows - side;
         transpose_square(from.at(row, column), from.column_stride, to.at(row, column), to.row_stride);
@@ -128,11 +136,13 @@ void copy_loop(Index rows, Index columns, const Tile& from, const Tile& to) {
   copy_elements(rows, columns, source, target);
 }
 
-/// Converts integers one doubling or halving at a time, which compilers do with vectors.
+/// Converts integers in steps that become vector instructions: with AVX2 up to fourfold, and else twofold.
 template <class To, class V>
 DTENSOR_SIMD Vector<To, lanes_of<V>> resized(V value) {
   constexpr std::size_t from = sizeof(LaneOf<V>);
-  if constexpr (from * 2 < sizeof(To)) {
+  if constexpr (vector_bytes == 32 && from * sizeof(To) == 4) {
+    return lanes_as<To>(value);
+  } else if constexpr (from * 2 < sizeof(To)) {
     return resized<To>(lanes_as<std::conditional_t<from == 1, std::int16_t, std::int32_t>>(value));
   } else if constexpr (from > sizeof(To) * 2) {
     return resized<To>(lanes_as<std::conditional_t<from == 8, std::int32_t, std::int16_t>>(value));
@@ -169,6 +179,21 @@ void convert_loop(Index size, void* out, const void* in, const void* /*b*/, cons
   });
 }
 
+/// Rounds to odd on the way, as `detail::round_to_odd`, so that the two roundings amount to one.
+template <auto narrow>
+DTENSOR_SIMD auto narrow_doubles(Vector<double> value) {
+  using Bits = Vector<std::int32_t, lanes<double>>;
+  const auto nearest = lanes_as<float>(value);
+  const Vector<double> rounded = lanes_as<double>(nearest);
+  const Bits overshot = lanes_as<std::int32_t>(abs(rounded) > abs(value));
+  const Bits inexact = overshot | lanes_as<std::int32_t>(abs(rounded) < abs(value));
+  const Bits odd = (bits_as<Bits>(nearest) + overshot) | (inexact & 1);
+  return [&]<int... i>(std::integer_sequence<int, i...>) DTENSOR_BODY {
+    const Halves twice = narrow(bits_as<Floats>(__builtin_shufflevector(odd, odd, i..., i...)));
+    return __builtin_shufflevector(twice, twice, i...);
+  }(std::make_integer_sequence<int, lanes<double>>{});
+}
+
 template <class From, class... To>
 void add_conversions(Loops& loops, DType from) {
   const auto add = [&]<class T>(T) {
@@ -198,6 +223,8 @@ void add_copy_loops(Loops& loops) {
   loops.convert[bf16][f32] = convert_loop<Halves, from_bf16>;
   loops.convert[f32][f16] = convert_loop<Floats, to_f16>;
   loops.convert[f32][bf16] = convert_loop<Floats, to_bf16>;
+  loops.convert[f64][f16] = convert_loop<Vector<double>, narrow_doubles<to_f16>>;
+  loops.convert[f64][bf16] = convert_loop<Vector<double>, narrow_doubles<to_bf16>>;
 }
 
 }  // namespace dtensor::cpu::DTENSOR_ISA

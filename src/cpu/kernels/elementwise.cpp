@@ -8,14 +8,14 @@ namespace {
 using backend::ScalarOp;
 using Doubles = Vector<double>;
 
-/// `Op` takes one to three vectors. Its first operand holds `First`s, which are as many as a vector has `T`s.
-template <class Op, int arity, class T, class First = T>
+/// `Op` takes one to three vectors of `T`, except that the first is of `First`.
+template <class Op, int arity, class T, class First = T, int width = lanes<T>>
 [[gnu::flatten]] void block_loop(Index size, void* out, const void* a, const void* b, const void* c) {
-  for_each_vector<lanes<T>>(size, [&](Index i, Index count) DTENSOR_BODY {
+  for_each_vector<width>(size, [&](Index i, Index count) DTENSOR_BODY {
     const auto operand = [&](const void* data)
-                             DTENSOR_BODY { return load<Vector<T>>(static_cast<const T*>(data) + i, count); };
+                             DTENSOR_BODY { return load<Vector<T, width>>(static_cast<const T*>(data) + i, count); };
     const auto put = [&]<class V>(V value) DTENSOR_BODY { store(static_cast<LaneOf<V>*>(out) + i, value, count); };
-    const auto first = load<Vector<First, lanes<T>>>(static_cast<const First*>(a) + i, count);
+    const auto first = load<Vector<First, width>>(static_cast<const First*>(a) + i, count);
     if constexpr (arity == 1) put(Op{}(first));
     if constexpr (arity == 2) put(Op{}(first, operand(b)));
     if constexpr (arity == 3) put(Op{}(first, operand(b), operand(c)));
@@ -65,15 +65,21 @@ void add_ordering(Entries<T> table) {
 }
 
 template <class T>
+void add_bitwise(Entries<T> table) {
+  using V = Vector<T>;
+  table.add(ScalarOp::bit_and, [](V x, V y) { return x & y; });
+  table.add(ScalarOp::bit_or, [](V x, V y) { return x | y; });
+  table.add(ScalarOp::bit_xor, [](V x, V y) { return x ^ y; });
+}
+
+template <class T>
 void add_integers(Loops& loops, DType dtype) {
   using V = Vector<std::make_unsigned_t<T>>;
   const Entries<LaneOf<V>> table{loops, dtype};
   add_arithmetic(table);
   add_ordering(Entries<T>{loops, dtype});
   table.add(ScalarOp::abs, [](V x) { return bits_as<Vector<T>>(x) < 0 ? -x : x; });
-  table.add(ScalarOp::bit_and, [](V x, V y) { return x & y; });
-  table.add(ScalarOp::bit_or, [](V x, V y) { return x | y; });
-  table.add(ScalarOp::bit_xor, [](V x, V y) { return x ^ y; });
+  add_bitwise(table);
   table.add(ScalarOp::shift_right, [](V x, V y) { return x >> (y & (sizeof(T) == 8 ? 63U : 31U)); });
 }
 
@@ -92,6 +98,8 @@ void add_floats(Entries<T> table) {
   table.add(ScalarOp::log1p, [](V x) { return log1p(x); });
   table.add(ScalarOp::sqrt, [](V x) { return sqrt(x); });
   table.add(ScalarOp::tanh, [](V x) { return tanh(x); });
+  table.add(ScalarOp::erf, [](V x) { return erf(x); });
+  table.add(ScalarOp::gelu, [](V x) { return gelu(x); });
   table.add(ScalarOp::sigmoid, [](V x) { return sigmoid(x); });
   table.add(ScalarOp::gelu_tanh, [](V x) { return gelu_tanh(x); });
   table.add(ScalarOp::gelu_tanh_slope, [](V x) { return gelu_tanh_slope(x); });
@@ -116,14 +124,29 @@ struct Sine {
   }
 };
 
-/// Exact enough to round to float.
+/// Squares are exact and quick. Other powers come from exp and log if the result is to be rounded to float.
+template <bool to_float>
 struct Power {
   Doubles operator()(Doubles x, Doubles y) const {
+    const auto exact = [&](int i) { return __builtin_pow(x[i], y[i]); };
+    if (!to_float || !any_lane(y != 2)) return mend(x * x, y != 2, exact);
     const Doubles exponent = y * log(abs(x));
     const Doubles size = exp(exponent);
     const Doubles value = round(y / 2) * 2 != y ? with_sign_of(size, x) : size;
     const auto hard = (exponent != exponent) | ((bits_as<BitsOf<Doubles>>(x) < 0) & (round(y) != y));
-    return mend(value, hard, [&](int i) { return __builtin_pow(x[i], y[i]); });
+    return mend(y == 2 ? x * x : value, hard, exact);
+  }
+};
+
+/// For floats, whose products with a quotient below 2^24 are exact in double.
+struct Remainder {
+  Doubles operator()(Doubles x, Doubles y) const {
+    const Doubles quotient = floor(x / y);
+    const auto exact = [&](int i) {
+      const double rest = __builtin_fmod(x[i], y[i]);
+      return rest != 0 && (rest < 0) != (y[i] < 0) ? rest + y[i] : rest;
+    };
+    return with_sign_of(mend(x - quotient * y, (abs(quotient) > 0x1p24) | (abs(y) == __builtin_inf()), exact), y);
   }
 };
 
@@ -140,6 +163,25 @@ template <class Op>
       store(static_cast<float*>(out) + i, lanes_as<float>(Op{}(operand(a), operand(b))), count);
     }
   });
+}
+
+/// A loop on 16-bit floats that computes in floats.
+template <class Op, auto widen, auto narrow>
+struct OnHalves {
+  Halves operator()(Halves x, Halves y) const { return narrow(Op{}(widen(x), widen(y))); }
+};
+
+template <auto widen, auto narrow>
+void add_halves(Loops& loops, DType dtype) {
+  const auto add = [&]<class Op>(ScalarOp op, Op /*function*/) {
+    loops.apply[op][dtype] = block_loop<OnHalves<Op, widen, narrow>, 2, std::uint16_t, std::uint16_t, lanes<float>>;
+  };
+  add(ScalarOp::add, [](Floats x, Floats y) { return x + y; });
+  add(ScalarOp::subtract, [](Floats x, Floats y) { return x - y; });
+  add(ScalarOp::multiply, [](Floats x, Floats y) { return x * y; });
+  add(ScalarOp::divide, [](Floats x, Floats y) { return x / y; });
+  add(ScalarOp::maximum, [](Floats x, Floats y) { return maximum(x, y); });
+  add(ScalarOp::minimum, [](Floats x, Floats y) { return minimum(x, y); });
 }
 
 using Words = Vector<std::uint32_t>;
@@ -199,18 +241,26 @@ void add_elementwise_loops(Loops& loops) {
   add_integers<std::int32_t>(loops, DType::i32);
   loops.apply[ScalarOp::threefry][DType::i64] = threefry_loop;
 
+  for (const DType dtype : {DType::i8, DType::u8, DType::boolean}) {
+    if (dtype != DType::boolean) add_arithmetic(Entries<std::uint8_t>{loops, dtype});
+    add_bitwise(Entries<std::uint8_t>{loops, dtype});
+  }
+  add_halves<from_f16, to_f16>(loops, DType::f16);
+  add_halves<from_bf16, to_bf16>(loops, DType::bf16);
+
   const Entries<double> doubles{loops, DType::f64};
   add_floats(doubles);
+  doubles.add(ScalarOp::pow, Power<false>{});
   doubles.add(ScalarOp::sin, Sine<8, 0>{});
   doubles.add(ScalarOp::cos, Sine<8, 1>{});
 
   const Entries<float> floats{loops, DType::f32};
   add_floats(floats);
-  floats.add(ScalarOp::erf, [](Floats x) { return erf(x); });
-  floats.add(ScalarOp::gelu, [](Floats x) { return gelu(x); });
+  floats.add(ScalarOp::atan2, [](Floats y, Floats x) { return atan2(y, x); });
   loops.apply[ScalarOp::sin][DType::f32] = widened_loop<Sine<5, 0>>;
   loops.apply[ScalarOp::cos][DType::f32] = widened_loop<Sine<5, 1>>;
-  loops.apply[ScalarOp::pow][DType::f32] = widened_loop<Power>;
+  loops.apply[ScalarOp::pow][DType::f32] = widened_loop<Power<true>>;
+  loops.apply[ScalarOp::remainder][DType::f32] = widened_loop<Remainder>;
 }
 
 }  // namespace dtensor::cpu::DTENSOR_ISA

@@ -50,6 +50,23 @@ DTENSOR_SIMD To bits_as(From value) {
 /// Converts each lane as a cast does.
 template <class To, class V>
 DTENSOR_SIMD Vector<To, lanes_of<V>> lanes_as(V value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // GCC does these in halves, or lane by lane.
+  using From = LaneOf<V>;
+  using Result = Vector<To, lanes_of<V>>;
+  constexpr bool integers = std::is_integral_v<From> && std::is_integral_v<To>;
+  if constexpr (std::is_same_v<V, Vector<float, 4>> && std::is_same_v<To, double>) return _mm256_cvtps_pd(value);
+  if constexpr (integers && sizeof(From) == 1 && sizeof(To) == 4 && sizeof(V) == 8) {
+    const __m128i bytes = _mm_cvtsi64_si128(bits_as<std::int64_t>(value));
+    return bits_as<Result>(std::is_signed_v<From> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+  }
+  if constexpr (integers && sizeof(From) == 4 && sizeof(To) < 4 && sizeof(V) == 32) {
+    const auto low = bits_as<__m256i>(value & ((1 << (8 * sizeof(To))) - 1));
+    const __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+    if constexpr (sizeof(To) == 2) return bits_as<Result>(packed);
+    if constexpr (sizeof(To) == 1) return bits_as<Result>(_mm_cvtsi128_si64(_mm_packus_epi16(packed, packed)));
+  }
+#endif
   return __builtin_convertvector(value, Vector<To, lanes_of<V>>);
 }
 
@@ -186,6 +203,9 @@ DTENSOR_SIMD LaneOf<V> maximum_of_lanes(V value) {
 }
 template <class Mask>
 DTENSOR_SIMD bool any_lane(Mask mask) {
+#ifdef __AVX2__
+  if constexpr (sizeof(Mask) == 32) return _mm256_movemask_epi8(bits_as<__m256i>(mask)) != 0;
+#endif
   return fold_lanes(mask, [](auto a, auto b) { return a | b; }) != 0;
 }
 

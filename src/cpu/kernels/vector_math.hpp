@@ -71,13 +71,17 @@ DTENSOR_SIMD V sqrt(V x) {
 #endif
 }
 
-/// The first `terms` terms of a power series in `x`.
+/// The first `terms` terms of a power series in `x`. The even and the odd ones make two chains, for half the latency.
 template <int terms, class V>
 DTENSOR_SIMD V polynomial(V x, const double* coefficients) {
-  V sum = splat<V>(coefficients[terms - 1]);
-#pragma GCC unroll 16
-  for (int i = terms - 2; i >= 0; --i) sum = multiply_add(sum, x, splat<V>(coefficients[i]));
-  return sum;
+  const V square = x * x;
+  V sums[2];
+#pragma GCC unroll 24
+  for (int i = terms - 1; i >= 1; --i) {
+    const V coefficient = splat<V>(coefficients[i]);
+    sums[i % 2] = i >= terms - 2 ? coefficient : multiply_add(sums[i % 2], square, coefficient);
+  }
+  return multiply_add(multiply_add(sums[0], x, sums[1]), x, splat<V>(coefficients[0]));
 }
 
 /// 2 to the power of `n`, which must give a normal number.
@@ -189,25 +193,53 @@ DTENSOR_SIMD V turned_sine(V x, unsigned quarters) {
   return (quadrant & 2U) != 0 ? -value : value;
 }
 
+/// Within 4 ulp.
+DTENSOR_SIMD Floats atan2(Floats y, Floats x) {
+  constexpr double fit[] = {-0.333333317, 0.199997393,  -0.142785687, 0.110337641,   -0.0865688043,
+                            0.0625016944, -0.035871539, 0.0135077714, -0.00238699731};
+  const auto steep = abs(y) > abs(x);
+  Floats ratio = (steep ? abs(x) : abs(y)) / (steep ? abs(y) : abs(x));
+  ratio = abs(x) == abs(y) ? (x == 0 ? Floats{} : splat<Floats>(1)) : ratio;
+  Floats angle = multiply_add(polynomial<9>(ratio * ratio, fit), ratio * ratio * ratio, ratio);
+  angle = steep ? 1.57079633F - angle : angle;
+  return with_sign_of(bits_as<BitsOf<Floats>>(x) < 0 ? 3.14159265F - angle : angle, y);
+}
+
 /// erfc(x) for x >= 0, as exp(-x²) times a Chebyshev fit in 1 / (1 + x/2).
-DTENSOR_SIMD Floats positive_erfc(Floats x) {
-  constexpr double fit[] = {0.510791349,  0.687160965,  0.558945078, 0.145740331,   -0.172097945,
-                            -0.102862961, 0.0982706735, 0.045199862, -0.0711085737, 0.0174617484};
-  const Floats t = 2 / (x + 2);
-  return polynomial<10>(t - 0.5F, fit) * t * exp(-x * x);
+template <class V>
+DTENSOR_SIMD V positive_erfc(V x) {
+  constexpr bool single = FloatTraits<V>::single;
+  constexpr double short_fit[] = {0.510791349,  0.687160965,  0.558945078, 0.145740331,   -0.172097945,
+                                  -0.102862961, 0.0982706735, 0.045199862, -0.0711085737, 0.0174617484};
+  constexpr double long_fit[] = {
+      0.5107913526210115,   0.6871606844138141,   0.5589441851121232,   0.14576892602597516,  -0.17208529511810824,
+      -0.10366696087912518, 0.0988995859954744,   0.053586935388417134, -0.08487340806311482, -0.008798653939358685,
+      0.07396883571086113,  -0.03497762450591339, -0.04442709089112368, 0.0661557787521817,   -0.0093464770272098,
+      -0.06081090995424381, 0.0670161483120225,   0.00630640406643563,  -0.08494013088848819, 0.06196410858991278,
+      0.04304992803263148,  -0.0714753109299872,  0.003223743915394821, 0.02060567328180641};
+  const V t = 2 / (x + 2);
+  return polynomial<(single ? 10 : 24)>(t - 0.5F, single ? short_fit : long_fit) * t * exp(-x * x);
 }
 
 /// Within 3 ulp.
-DTENSOR_SIMD Floats erf(Floats x) {
-  constexpr double fit[] = {1.12837917,    -0.376126267,    0.112835947,   -0.026854212,
-                            0.00518908742, -0.000801686428, 7.87587505e-05};
-  return abs(x) < 1 ? polynomial<7>(x * x, fit) * x : with_sign_of(1 - positive_erfc(abs(x)), x);
+template <class V>
+DTENSOR_SIMD V erf(V x) {
+  constexpr bool single = FloatTraits<V>::single;
+  constexpr double short_fit[] = {1.12837917,    -0.376126267,    0.112835947,   -0.026854212,
+                                  0.00518908742, -0.000801686428, 7.87587505e-05};
+  constexpr double long_fit[] = {1.1283791670955126,      -0.37612638903183543,   0.11283791670945006,
+                                 -0.02686617064323777,    0.0052239776071164225,  -0.0008548325975389692,
+                                 0.00012055294904839707,  -1.492473690741966e-05, 1.6447424703317362e-06,
+                                 -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10};
+  const V near_zero = polynomial<(single ? 7 : 12)>(x * x, single ? short_fit : long_fit) * x;
+  return abs(x) < 1 ? near_zero : with_sign_of(1 - positive_erfc(abs(x)), x);
 }
 
 // The two forms of gelu are within 4 ulp of the size of x.
 
-DTENSOR_SIMD Floats gelu(Floats x) {
-  const Floats tail = positive_erfc(abs(x) * 0.70710678F) * 0.5F;
+template <class V>
+DTENSOR_SIMD V gelu(V x) {
+  const V tail = positive_erfc(abs(x) * splat<V>(0.7071067811865476)) * 0.5F;
   return x * (x < 0 ? tail : 1 - tail);
 }
 

@@ -209,6 +209,9 @@ class ScatterOperation final : public Operation {
       const Tiles tiles{tile(1, indices_), tile(2, output_), tile(0, updates_)};
       if (by_rows_) {
         for (Index r = 0; r < rows_.size; ++r) scatter_row(r, columns, tiles);
+      } else if (columns == 1) {
+        const auto as_row = [](const Tile& column) { return Tile{column.data, 0, column.row_stride}; };
+        elements_(1, rows_.size, axis_, {as_row(tiles.indices), as_row(tiles.indexed), as_row(tiles.plain)});
       } else {
         elements_(rows_.size, columns, axis_, tiles);
       }

@@ -36,9 +36,9 @@ std::vector<Shape> all_strides(const Expression& expression, const Task& task) {
 
 class MapOperation final : public Operation {
  public:
-  MapOperation(const Expression& expression, const Task& task, const Loops& loops)
+  MapOperation(Formula formula, const Expression& expression, const Task& task)
       : task_(task),
-        formula_(formula_of(expression, task, loops)),
+        formula_(std::move(formula)),
         tiling_(task.outputs[0].shape, all_strides(expression, task), formula_.cost()) {
     const Shape& origin = task.outputs[0].origin;
     for (const Shape& weights : expression.index_weights) {
@@ -84,6 +84,41 @@ class MapOperation final : public Operation {
   std::vector<Index> index_starts_;
 };
 
+/// One op on arrays that have no gaps and one memory order: the usual eager call.
+class SingleLoopOperation final : public Operation {
+ public:
+  SingleLoopOperation(const Formula::SingleLoop& single, const Task& task, double element_cost)
+      : loop_(single.loop),
+        views_{task.outputs.data(), &task.inputs[single.inputs[0]], &task.inputs[single.inputs[1]],
+               &task.inputs[single.inputs[2]]},
+        elements_(task.outputs[0].shape.elements()),
+        per_chunk_(detail::ceil_divide(items_per_chunk(element_cost), 64) * 64),
+        chunks_(detail::ceil_divide(elements_, per_chunk_)),
+        cost_(element_cost * static_cast<double>(elements_)) {}
+
+  void run(const backend::Frame& frame, const Context& context) const override {
+    context.parallel_for(chunks_, [&](Index chunk) {
+      const Index first = chunk * per_chunk_;
+      const auto at = [&](int i) { return frame.address(*views_[i]) + first * size_of(views_[i]->dtype); };
+      loop_(std::min(per_chunk_, elements_ - first), at(0), at(1), at(2), at(3));
+    });
+  }
+  [[nodiscard]] double cost() const override { return cost_; }
+
+ private:
+  BlockLoop loop_;
+  std::array<const View*, 4> views_;
+  Index elements_;
+  Index per_chunk_;
+  Index chunks_;
+  double cost_;
+};
+
+bool is_flat(const Nest& nest) {
+  const std::vector<Level>& levels = nest.levels();
+  return levels.size() == 1 && std::ranges::all_of(levels[0].strides, [](Index stride) { return stride == 1; });
+}
+
 class CopyOperation final : public Operation {
  public:
   CopyOperation(const View& from, const View& to, const Loops& loops)
@@ -108,7 +143,12 @@ OperationPtr prepare(const backend::Map& kernel, const Task& task, const Loops& 
     const View& input = task.inputs[terms[0].immediate.bits()];
     if (input.dtype == terms[0].dtype) return std::make_unique<CopyOperation>(input, task.outputs[0], loops);
   }
-  return std::make_unique<MapOperation>(kernel.expression, task, loops);
+  Formula formula = formula_of(kernel.expression, task, loops);
+  const std::optional<Formula::SingleLoop> single = formula.as_single_loop();
+  if (single && is_flat(Nest(task.outputs[0].shape, all_strides(kernel.expression, task)))) {
+    return std::make_unique<SingleLoopOperation>(*single, task, formula.cost());
+  }
+  return std::make_unique<MapOperation>(std::move(formula), kernel.expression, task);
 }
 
 OperationPtr prepare(const backend::Move& kernel, const Task& task, const Loops& loops) {
