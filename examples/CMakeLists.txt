@@ -12,6 +12,7 @@ else()
 endif()
 
 file(GLOB mains CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp */main.cpp)
+list(REMOVE_ITEM mains gpt2/main.cpp)
 foreach(main IN LISTS mains)
   string(REGEX REPLACE "(/main)?[.]cpp$" "" name ${main})
   dtensor_sources(sources ${name})
@@ -19,3 +20,5 @@ foreach(main IN LISTS mains)
   target_link_libraries(${name} PRIVATE dtensor_examples)
   dtensor_strict(${name})
 endforeach()
+
+add_subdirectory(gpt2)

@@ -1,0 +1,30 @@
+// Every workload, for any backend. Include this in one file for each backend.
+#pragma once
+#include "workloads/basics.hpp"
+#include "workloads/checkpoints.hpp"
+#include "workloads/gpt2.hpp"
+
+namespace bench {
+
+/// For each of `seconds`, the largest over all processes.
+template <dt::Backend B>
+void take_slowest(const Setup<B>& setup, std::vector<double>& seconds) {
+  const auto fill = [&](const dt::Box& /*box*/, std::span<double> row) { std::ranges::copy(seconds, row.begin()); };
+  const dt::Shape shape{setup.mesh.size(), std::ssize(seconds)};
+  dt::to_host(dt::max(dt::distribute(setup.runtime, shape, dt::DType::f64, setup.rows, fill), {0}), seconds);
+}
+
+template <dt::Backend B>
+void run_suite(const dt::Runtime<B>& runtime, const Options& options) {
+  const Setup<B> setup(runtime);
+  Workloads workloads;
+  add_basics(workloads, setup);
+  add_gpt2(workloads, setup);
+  add_checkpoints(workloads, setup);
+  const Team team{.wait = [&] { runtime.synchronize(); },
+                  .slowest = [&](std::vector<double>& seconds) { take_slowest(setup, seconds); },
+                  .prints = runtime.is_local(0)};
+  run_workloads(workloads, options, team);
+}
+
+}  // namespace bench

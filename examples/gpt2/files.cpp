@@ -1,0 +1,64 @@
+#include "gpt2/files.hpp"
+
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+
+#include "gpt2/published.hpp"
+
+namespace gpt {
+
+std::string read_text(const std::filesystem::path& path) {
+  std::ostringstream text;
+  if (!(text << std::ifstream(path, std::ios::binary).rdbuf())) {
+    throw dt::Error(dt::ErrorCode::not_found,
+                    "cannot read {}. Give --model a folder with config.json, vocab.json, merges.txt and "
+                    "model.safetensors, as scripts/fetch-model makes.",
+                    path.string());
+  }
+  return std::move(text).str();
+}
+
+nlohmann::json read_json_object(const std::filesystem::path& path) {
+  nlohmann::json json = nlohmann::json::parse(read_text(path), nullptr, false);
+  if (!json.is_object()) throw dt::Error("{} is not a JSON object. Fetch the model again.", path.string());
+  return json;
+}
+
+std::filesystem::path cached_model() {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return std::filesystem::path(value != nullptr ? value : "");
+  };
+  const std::filesystem::path cache = variable("XDG_CACHE_HOME");
+  return (cache.empty() ? variable("HOME") / ".cache" : cache) / "dtensor/models/gpt2";
+}
+
+Config read_config(const std::filesystem::path& folder) {
+  const std::string path = (folder / "config.json").string();
+  const nlohmann::json json = read_json_object(path);
+  const auto require = [&](const char* key, const nlohmann::json& only) {
+    if (!json.contains(key) || json[key].is_null() || json[key] == only) return;
+    throw dt::Error(dt::ErrorCode::unsupported, "{} has {} = {}, but GPT-2 has {}. Use a model of that family.", path,
+                    key, json[key].dump(), only.dump());
+  };
+  const auto size = [&](const char* key) -> int {
+    constexpr int largest = 1 << 24;
+    if (json.contains(key) && json[key].is_number_integer() && json[key] >= 1 && json[key] <= largest) return json[key];
+    throw dt::Error("{} needs {} to be a whole number from 1 to {}.", path, key, largest);
+  };
+  require("model_type", "gpt2");
+  const Config config{size("vocab_size"), size("n_positions"), size("n_embd"), size("n_head"), size("n_layer")};
+  if (config.width % config.heads != 0) {
+    throw dt::Error("{} has n_embd = {}, which is no multiple of n_head = {}.", path, config.width, config.heads);
+  }
+  require("activation_function", "gelu_new");
+  require("layer_norm_epsilon", dt::NormalizeOptions{}.eps);
+  require("n_inner", 4 * config.width);
+  require("scale_attn_weights", true);
+  require("scale_attn_by_inverse_layer_idx", false);
+  require("tie_word_embeddings", true);
+  return config;
+}
+
+}  // namespace gpt
