@@ -61,4 +61,4 @@ endif()
 
 add_test(NAME hello COMMAND hello)
 set_tests_properties(hello PROPERTIES PASS_REGULAR_EXPRESSION "0, 0.*5, 12")
-dtensor_test(passes dtensor::dtensor)
+dtensor_test(passes dtensor::dtensor nlohmann_json::nlohmann_json)

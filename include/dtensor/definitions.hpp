@@ -5,6 +5,7 @@
 #include <dtensor/core/fingerprint.ipp>
 #include <dtensor/core/host_tensor.ipp>
 #include <dtensor/core/shape.ipp>
+#include <dtensor/function/explain.ipp>
 #include <dtensor/function/grad.ipp>
 #include <dtensor/graph/gradient.ipp>
 #include <dtensor/graph/graph.ipp>
@@ -28,6 +29,8 @@
 #include <dtensor/passes/lower.ipp>
 #include <dtensor/passes/planner.ipp>
 #include <dtensor/runtime/engine.ipp>
+#include <dtensor/runtime/report.ipp>
+#include <dtensor/sharding/diagram.ipp>
 #include <dtensor/sharding/layout.ipp>
 #include <dtensor/sharding/memory_order.ipp>
 #include <dtensor/sharding/mesh.ipp>

@@ -2,8 +2,10 @@
 #pragma once
 #include <dtensor/backends/cpu.hpp>
 #include <dtensor/function/compile.hpp>
+#include <dtensor/function/explain.hpp>
 #include <dtensor/function/grad.hpp>
 #include <dtensor/io/checkpoint.hpp>
+#include <dtensor/io/reports.hpp>
 #include <dtensor/io/save.hpp>
 #include <dtensor/ops/convolution.hpp>
 #include <dtensor/ops/creation.hpp>

@@ -58,6 +58,7 @@ class Propagator {
     ValueId replacement = -1;
     int uses = 0;
     std::unique_ptr<Tiling> hint;
+    bool joins_a_sum = false;
   };
   struct NodeState {
     bool counted = false;
@@ -174,7 +175,9 @@ class Propagator {
     const ShardingRule& rule = rule_of(id);
     Split split{Assignment(rule.factors.size(), {}), rule.linear ? wanted->partial : 0};
     adopt_axes(rule.results[0], *wanted, split);
+    const bool joins_a_sum = rule.linear && (operands.size() > 1 || values_[graph_.node(id).first_result].joins_a_sum);
     for (std::size_t i = 0; i < operands.size(); ++i) {
+      values_[operands[i]].joins_a_sum = joins_a_sum;
       if (passes_through(rule.operands[i], rule.results[0])) {
         hint(operands[i], operand_tiling(rule, rule.operands[i], split, wanted->mesh));
       }
@@ -186,7 +189,8 @@ class Propagator {
     for (int dim = 0; dim < operand.shape.rank(); ++dim) {
       const int factor = operand[dim].factor;
       const auto has_factor = [&](const ShardingRule::Dim& other) { return other.factor == factor; };
-      const bool kept = factor != ShardingRule::whole && std::any_of(result.dims.begin(), result.dims.end(), has_factor);
+      const bool kept =
+          factor != ShardingRule::whole && std::any_of(result.dims.begin(), result.dims.end(), has_factor);
       if (!kept && operand.shape[dim] != 1) return false;
     }
     return true;
@@ -238,6 +242,7 @@ class Propagator {
     }
 
     problem.carried = carried_axes(placed, problem);
+    problem.joins_a_sum = values_[node.first_result].joins_a_sum;
     for (int i = 0; i < node.result_count; ++i) {
       if (const auto& hint = values_[node.first_result + i].hint) problem.wanted[i] = {*hint};
     }
@@ -300,6 +305,7 @@ class Propagator {
       roots.push_back(original.replacement = resolve(parts[i].id()));
       values_[roots.back()].uses += original.uses;
       values_[roots.back()].hint = std::move(original.hint);
+      values_[roots.back()].joins_a_sum = original.joins_a_sum;
     }
     schedule(std::move(roots));
   }

@@ -16,6 +16,13 @@ struct Split {
   friend void hash_into(Hasher& hasher, const Split& split) { hasher.add(split.assignment, split.carried); }
 };
 
+/// The axes that split some factor.
+inline AxisMask axes_of(const Split& split) {
+  AxisMask used = 0;
+  for (const AxisList& axes : split.assignment) used |= axes.mask();
+  return used;
+}
+
 /// The tiling in which an op needs an operand.
 inline Tiling operand_tiling(const ShardingRule& rule, const ShardingRule::Tensor& tensor, const Split& split,
                              const Mesh& mesh) {
@@ -33,16 +40,14 @@ inline Tiling operand_tiling(const ShardingRule& rule, const ShardingRule::Tenso
 inline Tiling result_tiling(const ShardingRule& rule, const ShardingRule::Tensor& tensor, const Split& split,
                             const Mesh& mesh) {
   Tiling tiling = operand_tiling(rule, tensor, split, mesh);
-  for (const AxisList& axes : split.assignment) tiling.partial |= axes.mask();
-  tiling.partial &= ~tiling.split_axes();
+  tiling.partial = (split.carried | axes_of(split)) & ~tiling.split_axes();
   if (tiling.partial != 0) tiling.reduction = rule.reduction;
   return tiling;
 }
 
 /// Gives each factor that has no axes yet those of its dimension in `tiling`, if they are still free.
 inline void adopt_axes(const ShardingRule::Tensor& tensor, const Tiling& tiling, Split& split) {
-  AxisMask taken = split.carried;
-  for (const AxisList& axes : split.assignment) taken |= axes.mask();
+  const AxisMask taken = split.carried | axes_of(split);
   for (int dim = 0; dim < tiling.rank(); ++dim) {
     const int factor = tensor[dim].factor;
     if (factor == ShardingRule::whole || !split.assignment[factor].empty()) continue;
@@ -58,6 +63,8 @@ struct SplitProblem {
   /// For each result, the tilings in which it will be needed, as far as known.
   std::vector<std::vector<Tiling>> wanted;
   AxisMask carried = 0;
+  /// Whether the result will be added to others, so that a partial sum may cost nothing of its own.
+  bool joins_a_sum = false;
 };
 
 /// Remembers its answers, since a model repeats the same few problems.
@@ -65,8 +72,8 @@ class Solver {
  public:
   /// `incumbent` is kept unless another split is strictly cheaper.
   Split solve(const SplitProblem& problem, const std::optional<Split>& incumbent = std::nullopt) {
-    const Fingerprint key =
-        fingerprint_of(problem.rule, problem.mesh, problem.operands, problem.wanted, problem.carried, incumbent);
+    const Fingerprint key = fingerprint_of(problem.rule, problem.mesh, problem.operands, problem.wanted,
+                                           problem.carried, problem.joins_a_sum, incumbent);
     const auto known = answers_.find(key);
     if (known != answers_.end()) return known->second;
     return answers_.emplace(key, Search(*this, problem).run(incumbent)).first->second;
@@ -107,14 +114,16 @@ class Solver {
     Split run(const std::optional<Split>& incumbent) {
       const Split natural = seed(false);
       const auto is_empty = [](const std::vector<Tiling>& tilings) { return tilings.empty(); };
-      const bool unconstrained = std::all_of(problem_.wanted.begin(), problem_.wanted.end(), is_empty);
+      unconstrained_ = std::all_of(problem_.wanted.begin(), problem_.wanted.end(), is_empty);
+      const bool stays_partial = problem_.joins_a_sum && reduced_axes(natural) != 0;
       // Operands that fit together stay where they are, so that an eager result's layout is easy to foresee.
-      if (unconstrained && !incumbent && fits_as_it_lies(natural)) return natural;
+      if ((unconstrained_ || stays_partial) && !incumbent && fits_as_it_lies(natural)) return natural;
 
+      required_ = shared_work(natural);
       if (incumbent) consider(*incumbent);
       consider(natural);
       consider(seed(true));
-      if (cost_.bytes == 0 && uses_every_axis(best_)) return best_;
+      if (cost_.bytes == 0 && axes_of(best_) == axes_) return best_;
       constexpr int exhaustive_axes = 3;
       constexpr int exhaustive_factors = 8;
       const AxisList axes = AxisList::of(axes_);
@@ -154,9 +163,13 @@ class Solver {
       return split;
     }
 
+    [[nodiscard]] AxisMask reduced_axes(const Split& split) const {
+      return result_tiling(rule_, rule_.results[0], split, problem_.mesh).partial & ~split.carried;
+    }
+
     /// Whether nothing moves, and no operand is sliced only to make the result partial.
     bool fits_as_it_lies(const Split& split) {
-      const AxisMask reduced = result_tiling(rule_, rule_.results[0], split, problem_.mesh).partial & ~split.carried;
+      const AxisMask reduced = reduced_axes(split);
       for (std::size_t i = 0; i < problem_.operands.size(); ++i) {
         const AxisMask needed = operand_tiling(rule_, rule_.operands[i], split, problem_.mesh).split_axes();
         if ((needed & reduced & ~problem_.operands[i].split_axes()) != 0) return false;
@@ -164,13 +177,27 @@ class Solver {
       return solver_.operand_bytes(problem_, split) == 0;
     }
 
-    [[nodiscard]] bool uses_every_axis(const Split& split) const {
-      AxisMask used = 0;
-      for (const AxisList& axes : split.assignment) used |= axes.mask();
-      return used == axes_;
+    /// The axes along which both operands of a large product are split for its sum. Whoever laid them out so wants the
+    /// arithmetic divided, and repeating it would cost far more time than the bytes saved.
+    [[nodiscard]] AxisMask shared_work(const Split& natural) const {
+      if (problem_.operands.size() != 2) return 0;
+      constexpr double heavy = 8;
+      double work = 1;
+      for (const std::int64_t size : rule_.factors) work *= static_cast<double>(size);
+      AxisMask axes = reduced_axes(natural);
+      for (std::size_t i = 0; i < 2; ++i) {
+        const Tiling& held = problem_.operands[i];
+        const Tiling needed = operand_tiling(rule_, rule_.operands[i], natural, problem_.mesh);
+        AxisMask in_place = 0;
+        for (int dim = 0; dim < held.rank(); ++dim)
+          in_place |= held.cuts[dim].axes.mask() & needed.cuts[dim].axes.mask();
+        axes &= work >= heavy * static_cast<double>(held.shape.elements()) ? in_place : 0;
+      }
+      return axes;
     }
 
     bool consider(const Split& split) {
+      if ((required_ & ~axes_of(split)) != 0) return false;
       Cost cost{solver_.operand_bytes(problem_, split), 1};
       if (cost.bytes > cost_.bytes) return false;
       for (std::size_t i = 0; i < rule_.results.size(); ++i) {
@@ -192,10 +219,24 @@ class Solver {
       return true;
     }
 
+    /// Until the users of a result are known, a saving from moving an axis to a new factor is mostly a debt that they
+    /// pay. So an axis then goes only where an operand has it, unless it must leave a dimension that is needed whole.
+    [[nodiscard]] bool may_place(int axis, int factor) const {
+      for (std::size_t i = 0; unconstrained_ && i < problem_.operands.size(); ++i) {
+        for (int dim = 0; dim < problem_.operands[i].rank(); ++dim) {
+          const int tied = rule_.operands[i][dim].factor;
+          const bool has_axis = (problem_.operands[i].cuts[dim].axes.mask() & axis_bit(axis)) != 0;
+          if (has_axis && (tied == factor || tied == ShardingRule::whole)) return true;
+        }
+      }
+      return !unconstrained_;
+    }
+
     /// `split` with `axis` in each place that it could take, or in none.
     [[nodiscard]] std::vector<Split> placements(const Split& split, int axis) const {
       std::vector<Split> splits{split};
       for (const int factor : factors_) {
+        if (!may_place(axis, factor)) continue;
         for (int place = 0; place <= split.assignment[factor].size(); ++place) {
           splits.emplace_back(split).assignment[factor].insert_at(place, axis);
         }
@@ -232,6 +273,8 @@ class Solver {
     const ShardingRule& rule_;
     AxisMask axes_ = 0;  // Only axes that split something already are handed out.
     SmallVector<int> factors_;
+    AxisMask required_ = 0;
+    bool unconstrained_ = true;
     Split best_;
     Cost cost_;
   };

@@ -1,0 +1,3 @@
+#include <dtensor/function/explain.ipp>
+#include <dtensor/runtime/report.ipp>
+#include <dtensor/sharding/diagram.ipp>

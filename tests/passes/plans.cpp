@@ -1,0 +1,95 @@
+// What the passes promise about the plans that they make.
+#include <dtensor/dtensor.hpp>
+#include <dtensor/tensor/traced_call.hpp>
+
+#include "support/testing.hpp"
+
+namespace {
+
+using Tensor = dt::TensorWithLayout<dt::Cpu>;
+
+template <class F, class... Args>
+dt::detail::Plan plan_of(const dt::Runtime<dt::Cpu>& cpu, const F& callable, const Args&... args) {
+  const auto f = dt::compile(cpu, callable);
+  dt::detail::CallInputs inputs;
+  dt::detail::flatten_arguments(inputs, args...);
+  return trace_function(function_of(f), inputs, dt::detail::body_of<dt::Cpu>(callable_of(f), args...))
+      ->executable->plan;
+}
+
+std::ptrdiff_t kernels_in(const dt::detail::Plan& plan) {
+  return std::ranges::count(plan.steps, dt::detail::PlanStep::Kind::compute, &dt::detail::PlanStep::kind);
+}
+
+struct Fixture {
+  dt::Runtime<dt::Cpu> cpu{{.devices = 4}};
+  dt::Mesh mesh{"x=4"};
+  dt::Layout rows{mesh, "x,-"};
+  dt::Layout columns{mesh, "-,x"};
+  dt::Layout whole{mesh, "-,-"};
+
+  [[nodiscard]] Tensor square(const dt::Layout& layout) const {
+    return dt::distribute(cpu, counting({16, 16}), layout);
+  }
+};
+
+TEST_CASE_METHOD(Fixture, "dead code goes, equal work merges, and elementwise chains fuse", "[plans]") {
+  const auto f = [](const Tensor& x, const Tensor& w) {
+    dt::sort(x, 0);
+    return dt::tanh(dt::matmul(x, w) * 2.0 + dt::matmul(x, w)) + x;
+  };
+  const dt::detail::Plan plan = plan_of(cpu, f, square(rows), square(whole));
+  CHECK(kernels_in(plan) == 1);
+  CHECK(plan.bytes_moved == 0);
+  CHECK(plan.workspaces.empty());
+}
+
+TEST_CASE_METHOD(Fixture, "temporaries share memory", "[plans]") {
+  const auto f = [](Tensor x, const Tensor& w) {
+    for (int i = 0; i < 20; ++i) x = dt::matmul(x, w);
+    return x;
+  };
+  CHECK(plan_of(cpu, f, square(rows), square(whole)).workspaces.at(0).bytes == 2 * 4 * 16 * 4);
+}
+
+TEST_CASE_METHOD(Fixture, "partial sums are added up before they are combined, and combined once", "[plans]") {
+  const std::int64_t all_reduce = 2 * 3 * 16 * 16 * 4;
+  const auto added = [](const Tensor& a, const Tensor& b, const Tensor& c) {
+    return dt::matmul(a, b) + dt::matmul(a, c);
+  };
+  CHECK(plan_of(cpu, added, square(columns), square(rows), square(rows)).bytes_moved == all_reduce);
+  const auto reused = [](const Tensor& a, const Tensor& b) {
+    const Tensor product = dt::matmul(a, b);
+    return std::pair(dt::exp(product), product + 1.0);
+  };
+  CHECK(plan_of(cpu, reused, square(columns), square(rows)).bytes_moved <= all_reduce);
+}
+
+TEST_CASE_METHOD(Fixture, "a wanted layout flows back to where a value is made", "[plans]") {
+  const auto f = [&](const Tensor& a, const Tensor& b) { return dt::relayout(dt::relu(dt::matmul(a, b)), rows); };
+  const std::int64_t reduce_scatter = 3 * 16 * 16 * 4;
+  CHECK(plan_of(cpu, f, square(columns), square(rows)).bytes_moved == reduce_scatter);
+  const dt::Report report = dt::explain(f, square(whole), square(whole));
+  CHECK(report.bytes_moved == 0);
+  CHECK(report.devices[0].flops == 2 * 4 * 16 * 16 + 4 * 16);
+}
+
+TEST_CASE_METHOD(Fixture, "a product split along its sum is not repeated to save bytes", "[plans]") {
+  const Tensor tall = dt::zeros(cpu, {4096, 16}, columns);
+  const auto f = [&](const Tensor& a, const Tensor& b) { return dt::relayout(dt::matmul(a, b), whole); };
+  CHECK(dt::explain(f, tall, square(rows)).devices[0].flops == 2 * 4096 * 16 * 16 / 4);
+}
+
+TEST_CASE_METHOD(Fixture, "a chain of 100,000 ops compiles, runs and has a gradient", "[plans]") {
+  constexpr int length = 100'000;
+  const auto chain = [](Tensor x) {
+    for (int i = 0; i < length; ++i) x = x + 1.0;
+    return dt::sum(x);
+  };
+  const Tensor x = dt::zeros(cpu, {8, 1}, rows);
+  const auto [total, slope] = dt::compile(cpu, dt::value_and_grad(chain))(x);
+  CHECK(dt::to_host(total) == tensor_of({}, {8 * length}));
+  CHECK(dt::to_host(slope) == dt::to_host(x + 1.0));
+}
+
+}  // namespace
