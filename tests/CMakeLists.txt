@@ -15,6 +15,12 @@ dtensor_strict(dtensor_test_helpers)
 add_library(dtensor_test_main INTERFACE)
 target_link_libraries(dtensor_test_main INTERFACE dtensor_catch_main dtensor_test_helpers)
 
+function(dtensor_test_code target)
+  dtensor_strict(${target})
+  # The library does the work, and optimising the assertions would triple the build.
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O0>)
+endfunction()
+
 # Builds the sources of `folder` into test_<folder>, linked with the libraries that follow. With EXTERNAL, the cases
 # tagged [external], which skip where their data is absent, are a test of their own.
 function(dtensor_test folder)
@@ -22,9 +28,7 @@ function(dtensor_test folder)
   dtensor_sources(sources ${folder})
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE dtensor_test_main ${arg_UNPARSED_ARGUMENTS})
-  dtensor_strict(test_${folder})
-  # The library does the work, and optimising the assertions would triple the build.
-  target_compile_options(test_${folder} PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O0>)
+  dtensor_test_code(test_${folder})
   if(arg_EXTERNAL)
     add_test(NAME ${folder} COMMAND test_${folder} ~[external])
     add_test(NAME ${folder}_external COMMAND test_${folder} [external])
@@ -37,6 +41,17 @@ endfunction()
 
 dtensor_test(core)
 dtensor_test(sharding)
+
+# The cases that every backend passes. A test that links this registers its backends, as runtime/contract.cpp does.
+dtensor_sources(sources contract)
+add_library(dtensor_contract_cases OBJECT ${sources})
+target_link_libraries(dtensor_contract_cases PRIVATE dtensor_test_main)
+dtensor_test_code(dtensor_contract_cases)
+add_library(dtensor_contract INTERFACE)
+target_sources(dtensor_contract INTERFACE $<TARGET_OBJECTS:dtensor_contract_cases>)
+
+dtensor_test(runtime dtensor_contract dtensor::dtensor)
+dtensor_test(tensor dtensor::dtensor)
 
 dtensor_sources(sources conformance)
 add_executable(dtensor-conformance ${sources})

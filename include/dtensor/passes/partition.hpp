@@ -67,9 +67,13 @@ class Partitioner {
     return add_transfer(value, Tiling(plan_.values[value].tiling), order, origin);
   }
 
+  static bool same_replicas(const Tiling& a, const Tiling& b) {
+    return a.mesh == b.mesh && AxisList::of(a.replica_axes() ^ b.replica_axes()).count(a.mesh) == 1;
+  }
+
   /// Whether two tilings give every position the same box, and have the same replicas.
   static bool coincide(const Tiling& a, const Tiling& b) {
-    if (a.mesh != b.mesh || AxisList::of(a.replica_axes() ^ b.replica_axes()).count(a.mesh) > 1) return false;
+    if (!same_replicas(a, b)) return false;
     for (int position = 0; position < a.mesh.size(); ++position) {
       if (a.box_at(position) != b.box_at(position)) return false;
     }
@@ -138,7 +142,9 @@ class Partitioner {
     }
     if (const auto* view = dynamic_cast<const ViewPrimitive*>(primitive)) {
       const int input = view->needs_row_major() ? stored_in({}, inputs[0], node.origin) : inputs[0];
-      const std::optional<MemoryOrder> order = plan_.values[input].order;
+      // Splitting a new dimension of size 1 leaves some replicas of the operand with nothing.
+      const bool is_dense = same_replicas(plan_.values[input].tiling, placed.results[0]);
+      const std::optional<MemoryOrder> order = is_dense ? plan_.values[input].order : std::nullopt;
       result.copies = {{add_view(input, placed.results[0], order ? view->result_order(*order) : std::nullopt,
                                  node.origin, node.primitive)}};
     } else {
@@ -185,7 +191,8 @@ class Partitioner {
     const ValueType& type = graph_.type(value);
     const auto* relayout = graph_.made_by<Relayout>(value);
     std::optional<MemoryOrder> order = relayout != nullptr ? relayout->order : std::nullopt;
-    if (!order && type.sparse_rank == 0) order = choose_order(target_.memory_order, type.dtype, tiling, output.fast_memory);
+    if (!order && type.sparse_rank == 0)
+      order = choose_order(target_.memory_order, type.dtype, tiling, output.fast_memory);
     // A view of part of a buffer is copied, so that a small result never keeps a large buffer alive.
     if (!order) order = plan_.values[held].order.value_or(MemoryOrder());
     held = stored_in(*order, held, origin);

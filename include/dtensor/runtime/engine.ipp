@@ -128,7 +128,13 @@ DTENSOR_INLINE ExecutablePtr Engine::build(Graph& graph, const PlanRequest& requ
   const Mesh* checked_mesh = nullptr;
   for (ValueId value = 0; value < graph.value_count(); ++value) {
     const std::optional<Mesh>& mesh = graph.mesh(value);
-    if (mesh && (checked_mesh == nullptr || *mesh != *checked_mesh)) require_devices(*(checked_mesh = &*mesh));
+    if (!mesh || (checked_mesh != nullptr && *mesh == *checked_mesh)) continue;
+    checked_mesh = &*mesh;
+    try {
+      require_devices(*mesh);
+    } catch (const Error& error) {
+      throw Error(error.code(), "{}: {}", graph.node(graph.producer(value)).origin.op, error.what());
+    }
   }
   const auto supports = [&](const backend::Kernel& kernel) { return devices_->supports(kernel); };
   auto executable = std::make_shared<Executable>();

@@ -22,7 +22,8 @@ DTENSOR_INLINE TracedCall::TracedCall(const Trace& trace, ExecutablePtr plan, co
   }
   for (const AnyTensor& tensor : result.tensors) {
     const std::shared_ptr<const KnownValue>& hint = state_of(tensor).known;
-    known.push_back(hint ? std::make_shared<const KnownValue>(KnownValue{hint->value, hint->measured_layout}) : nullptr);
+    known.push_back(hint ? std::make_shared<const KnownValue>(KnownValue{hint->value, hint->measured_layout})
+                         : nullptr);
   }
 }
 
@@ -31,13 +32,18 @@ class BoundVariables {
  public:
   BoundVariables(const std::vector<Trace::Variable>& variables, const CallInputs& call) {
     for (const Trace::Variable& variable : variables) {
-      states_.push_back(variable.captured ? variable.state.get() : real_state(*call.variables[variable.passed_at[0]]).get());
-      for (const int place : variable.passed_at) fits_ = fits_ && real_state(*call.variables[place]).get() == states_.back();
+      states_.push_back(variable.captured ? variable.state.get()
+                                          : real_state(*call.variables[variable.passed_at[0]]).get());
+      for (const int place : variable.passed_at)
+        fits_ = fits_ && real_state(*call.variables[place]).get() == states_.back();
     }
     std::vector<VariableState*> ordered = states_;
     std::sort(ordered.begin(), ordered.end(), std::less());
     fits_ = fits_ && std::adjacent_find(ordered.begin(), ordered.end()) == ordered.end();
     if (!fits_) return;
+    // Nothing may throw while a mutex is locked but not yet adopted.
+    locks_.reserve(states_.size());
+    read_only_.reserve(states_.size());
     for (VariableState* state : ordered) state->mutex.lock();
     for (std::size_t i = 0; i < states_.size(); ++i) {
       VariableState& state = *states_[i];
@@ -106,7 +112,8 @@ DTENSOR_INLINE std::optional<AnyTensors> TracedCall::run(const EnginePtr& engine
 
 DTENSOR_INLINE CallResult trace_body(Trace& trace, const CallInputs& inputs, FunctionBody body, Values& results) {
   AnyTensors tensors;
-  for (const Operand& operand : inputs.operands) tensors.push_back(trace.pass(operand, static_cast<int>(tensors.size())));
+  for (const Operand& operand : inputs.operands)
+    tensors.push_back(trace.pass(operand, static_cast<int>(tensors.size())));
   std::vector<AnyVariable> variables;
   for (const AnyVariable* variable : inputs.variables) {
     variables.push_back(make_variable(engine_of(*variable)));
@@ -179,7 +186,19 @@ DTENSOR_INLINE std::shared_ptr<const TracedCall> trace_function(FunctionState& f
   return call;
 }
 
-DTENSOR_INLINE CallResult call_function(FunctionState& function, CallInputs& inputs, FunctionBody body) {
+/// Call in a catch block. A lack of memory belongs to no one op, so it is named for the call. All else passes as it is.
+[[noreturn]] inline void rethrow_from_call() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::out_of_memory) throw;
+    rethrow_from_op("call");
+  } catch (const std::bad_alloc&) {
+    rethrow_from_op("call");
+  }
+}
+
+DTENSOR_INLINE CallResult call_function(FunctionState& function, CallInputs& inputs, FunctionBody body) try {
   if (Trace* outer = Trace::active(function.engine)) {
     AnyTensors tensors;
     for (const Operand& operand : inputs.operands) {
@@ -196,9 +215,11 @@ DTENSOR_INLINE CallResult call_function(FunctionState& function, CallInputs& inp
     }
     call = trace_function(function, inputs, body);
   }
+} catch (...) {
+  rethrow_from_call();
 }
 
-DTENSOR_INLINE AnyTensors run_trace(Trace& trace, ValueSpan results) {
+DTENSOR_INLINE AnyTensors run_trace(Trace& trace, ValueSpan results) try {
   const PlanRequest request = trace.request_for(results);
   Hasher hasher;
   hasher.add(trace.graph, request.strict);
@@ -214,6 +235,8 @@ DTENSOR_INLINE AnyTensors run_trace(Trace& trace, ValueSpan results) {
     throw Error(ErrorCode::failed_precondition, "another thread initialised a variable during this call. Call again.");
   }
   return std::move(*outputs);
+} catch (...) {
+  rethrow_from_call();
 }
 
 }  // namespace dtensor::detail

@@ -59,7 +59,11 @@ DTENSOR_INLINE Fingerprint AnyVariable::cache_key() const {
 
 DTENSOR_INLINE void AnyVariable::declare_layout(const Layout& layout) const {
   VariableState& state = *real_state(*this);
-  state.engine->require_devices(layout.mesh());
+  try {
+    state.engine->require_devices(layout.mesh());
+  } catch (...) {
+    rethrow_from_op("declare_layout");
+  }
   Trace* trace = Trace::active(state.engine);
   Trace::Variable* traced = trace != nullptr ? &trace->touch(*this) : nullptr;
   const std::lock_guard lock(state.mutex);
@@ -96,7 +100,8 @@ DTENSOR_INLINE void AnyVariable::set_dirty(bool dirty) const {
   VariableState& state = *real_state(*this);
   const std::lock_guard lock(state.mutex);
   if (!state.embedding) {
-    throw Error(ErrorCode::failed_precondition, "set_dirty: the variable is in no table. Set its embedding attributes first.");
+    throw Error(ErrorCode::failed_precondition,
+                "set_dirty: the variable is in no table. Set its embedding attributes first.");
   }
   state.embedding->dirty = dirty;
 }
@@ -162,8 +167,9 @@ DTENSOR_INLINE void assign_sum(const AnyVariable& variable, Operand change, bool
 
 DTENSOR_INLINE void assign_slice(const AnyVariable& variable, const AnyTensor& update, Operand start, int axis,
                                  Site site) {
-  write_variable({"assign_slice", site}, variable, {{update, start}, Hasher().add(axis)}, true,
-                 [&](Graph& /*graph*/, ValueSpan in) { return Values{build::update_slice(in[0], in[1], in[2], axis)}; });
+  write_variable(
+      {"assign_slice", site}, variable, {{update, start}, Hasher().add(axis)}, true,
+      [&](Graph& /*graph*/, ValueSpan in) { return Values{build::update_slice(in[0], in[1], in[2], axis)}; });
 }
 
 }  // namespace dtensor::detail

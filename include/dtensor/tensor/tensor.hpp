@@ -111,7 +111,7 @@ struct fmt::formatter<dtensor::TensorWithLayout<B>> {
   }
   template <class Context>
   auto format(const dtensor::TensorWithLayout<B>& x, Context& context) const {
-    return fmt::format_to(context.out(), "{}", debug ? dtensor::debug_string(x) : to_string(x));
+    return fmt::format_to(context.out(), "{}", debug ? dtensor::debug_string(x) : dtensor::detail::to_string(x));
   }
 
   bool debug = false;

@@ -4,14 +4,18 @@
 
 namespace dtensor::detail {
 
+inline constexpr std::string_view no_value_message = "a tensor has no value. Assign one to it before using it.";
+
 DTENSOR_INLINE const TensorState& AnyTensor::state() const {
-  if (!state_) throw Error(ErrorCode::failed_precondition, "a tensor has no value. Assign one to it before using it.");
+  if (!state_) throw Error(ErrorCode::failed_precondition, "{}", no_value_message);
   return *state_;
 }
 
 DTENSOR_INLINE const EnginePtr& engine_of(const AnyTensor& tensor) { return state_of(tensor).engine; }
 DTENSOR_INLINE bool AnyTensor::is_traced() const { return state().traced != nullptr; }
-DTENSOR_INLINE DType AnyTensor::dtype() const { return is_traced() ? state_->traced->type.dtype : state_->type->stored.dtype; }
+DTENSOR_INLINE DType AnyTensor::dtype() const {
+  return is_traced() ? state_->traced->type.dtype : state_->type->stored.dtype;
+}
 DTENSOR_INLINE const Shape& AnyTensor::shape() const {
   return is_traced() ? state_->traced->type.shape : state_->type->stored.shape;
 }
@@ -42,6 +46,7 @@ DTENSOR_INLINE const Mesh& AnyTensor::mesh() const {
 }
 
 DTENSOR_INLINE const TensorState& stored_state(const char* op, const AnyTensor& tensor) {
+  if (!tensor.has_value()) throw Error(ErrorCode::failed_precondition, "{}: {}", op, no_value_message);
   const TensorState& state = state_of(tensor);
   if (state.storage) return state;
   if (state.traced && Trace::active(state.engine) == nullptr) {
@@ -88,7 +93,8 @@ DTENSOR_INLINE std::string to_string(const AnyTensor& tensor) {
   if (!tensor.has_value()) return "a tensor with no value";
   const TensorState& state = state_of(tensor);
   const bool sparse = (state.traced ? state.traced->type.sparse_rank : state.type->stored.sparse_rank) > 0;
-  std::string text = fmt::format("{}{}{}{}", state.traced ? "traced " : "", sparse ? "sparse " : "", tensor.dtype(), tensor.shape());
+  std::string text =
+      fmt::format("{}{}{}{}", state.traced ? "traced " : "", sparse ? "sparse " : "", tensor.dtype(), tensor.shape());
   if (state.type) return text + " with " + describe(tensor.layout());
   return state.traced->mesh ? fmt::format("{} on mesh {{{}}}", text, tensor.mesh()) : text;
 }
