@@ -41,6 +41,7 @@ endfunction()
 
 dtensor_test(core)
 dtensor_test(sharding)
+dtensor_test(ops dtensor::dtensor)
 
 # The cases that every backend passes. A test that links this registers its backends, as runtime/contract.cpp does.
 dtensor_sources(sources contract)
