@@ -7,6 +7,8 @@
 #include <dtensor/core/shape.ipp>
 #include <dtensor/function/explain.ipp>
 #include <dtensor/function/grad.ipp>
+#include <dtensor/function/inspection.ipp>
+#include <dtensor/graph/argument_spec.ipp>
 #include <dtensor/graph/gradient.ipp>
 #include <dtensor/graph/graph.ipp>
 #include <dtensor/graph/primitives/attention.ipp>
@@ -26,6 +28,7 @@
 #include <dtensor/graph/primitives/sliding.ipp>
 #include <dtensor/graph/primitives/sort.ipp>
 #include <dtensor/graph/primitives/structure.ipp>
+#include <dtensor/ops/shape_of.ipp>
 #include <dtensor/passes/lower.ipp>
 #include <dtensor/passes/planner.ipp>
 #include <dtensor/runtime/engine.ipp>
@@ -40,7 +43,9 @@
 #include <dtensor/tensor/apply.ipp>
 #include <dtensor/tensor/call.ipp>
 #include <dtensor/tensor/data.ipp>
+#include <dtensor/tensor/placeholder.ipp>
 #include <dtensor/tensor/resource.ipp>
+#include <dtensor/tensor/sequences.ipp>
 #include <dtensor/tensor/tensor.ipp>
 #include <dtensor/tensor/trace.ipp>
 #include <dtensor/tensor/tree.ipp>

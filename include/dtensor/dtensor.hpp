@@ -17,6 +17,7 @@
 #include <dtensor/ops/reduce.hpp>
 #include <dtensor/ops/relayout.hpp>
 #include <dtensor/ops/shape.hpp>
+#include <dtensor/ops/shape_of.hpp>
 #include <dtensor/ops/sort.hpp>
 #include <dtensor/runtime/dry_run.hpp>
 #include <dtensor/tensor/data.hpp>

@@ -58,6 +58,7 @@ OperationPtr prepare(const backend::ArgReduce& kernel, const backend::Task& task
 OperationPtr prepare(const backend::Softmax& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::Normalize& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::NormalizeGradient& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::HostCall& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::Contract& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::Attention& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::AttentionGradient& kernel, const backend::Task& task, const Loops& loops);

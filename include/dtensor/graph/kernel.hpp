@@ -137,9 +137,15 @@ struct Convolution {
   std::array<std::int64_t, 2> pads{0, 0};
 };
 
+/// A user's own C++ kernel: calls `frame.host_functions[function](task, frame)` before `run` returns. It has no
+/// decomposition, so a backend that does not claim it refuses such kernels.
+struct HostCall {
+  int function = 0;
+};
+
 /// Later releases add optional kernels, so leave a default branch when visiting one.
 using Kernel = std::variant<Move, Map, Reduce, Scan, Contract, Gather, Scatter, Sort, ArgReduce, Softmax, Normalize,
-                            NormalizeGradient, Attention, AttentionGradient, Convolution>;
+                            NormalizeGradient, Attention, AttentionGradient, Convolution, HostCall>;
 
 /// Whether a backend may decline `kernel`.
 inline bool is_optional(const Kernel& kernel) {

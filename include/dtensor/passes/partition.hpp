@@ -13,7 +13,7 @@ class Partitioner {
     plan_.arguments = request_.arguments;
     plan_.argument_values.assign(request_.arguments.size(), -1);
     plan_.choices = std::move(placed.choices);
-    plan_.followed_guide = placed.followed_guide;
+
     for (auto node = placed.nodes.rbegin(); node != placed.nodes.rend(); ++node) {
       for (std::size_t i = 0; i < node->operands.size(); ++i) {
         sources_[node->operands[i]].first_use = {&node->needs[i], &graph_.node(node->id).origin};

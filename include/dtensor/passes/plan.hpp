@@ -60,9 +60,19 @@ struct Workspace {
 
 /// How one node was split, so that the same graph at other sizes can repeat it.
 struct Choice {
-  std::string_view primitive{};
+  /// Covers the primitive and where it came from, but no size.
+  Fingerprint node{};
   bool decomposed = false;
   Assignment assignment{};
+};
+
+/// A temporary's room in its workspace, and the steps through which it holds that.
+struct Reservation {
+  int workspace = 0;
+  int first_step = 0;
+  int last_step = 0;
+  std::int64_t bytes = 0;
+  std::int64_t offset = 0;
 };
 
 struct Plan {
@@ -79,8 +89,7 @@ struct Plan {
   std::vector<Workspace> workspaces;
   std::int64_t bytes_moved = 0;
   std::vector<Choice> choices;
-  /// Whether every choice came from the request's guide.
-  bool followed_guide = false;
+  std::vector<Reservation> reservations;
 
   [[nodiscard]] const Home& home_of(int value) const { return values[values[value].base].home; }
 };
@@ -98,8 +107,8 @@ struct PlanRequest {
   std::vector<Output> outputs{};
   /// Refuses communication that no relayout asks for.
   bool strict = false;
-  /// The choices of a plan for the same function at other sizes.
-  const std::vector<Choice>* guide = nullptr;
+  /// A plan for the same function at larger sizes, whose layouts and memory are kept as far as they apply.
+  const Plan* guide = nullptr;
 };
 
 /// What planning needs to know of a runtime.

@@ -8,8 +8,6 @@ namespace dtensor::detail {
 /// Hands out offsets in a block whose size is the highest one ever used.
 class OffsetAllocator {
  public:
-  [[nodiscard]] std::int64_t size() const { return size_; }
-
   std::int64_t take(std::int64_t bytes) {
     auto best = holes_.end();
     for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
@@ -126,26 +124,52 @@ class MemoryPlanner {
 
   void place_temporaries() {
     constexpr std::int64_t alignment = 64;
-    std::vector<OffsetAllocator> allocators;
-    std::multimap<int, std::pair<Home, std::int64_t>> dying;  // By last use.
+    std::vector<int> temporaries;
     for (int index = 0; index < std::ssize(plan_.steps); ++index) {
       for (const int output : plan_.steps[index].outputs) {
-        PlanValue& value = plan_.values[output];
+        const PlanValue& value = plan_.values[output];
         if (born_[output] < 0 || head_[output] != output || value.home.kind != Home::Kind::workspace) continue;
         const std::int64_t exact = value.tiling.largest_shard() * size_of(value.stored_dtype());
-        const std::int64_t bytes = ceil_divide(exact, alignment) * alignment;
-        value.home.index = workspace_of(value.tiling.mesh);
-        allocators.resize(plan_.workspaces.size());
-        if (bytes == 0) continue;
-        value.home.offset = allocators[value.home.index].take(bytes);
-        dying.emplace(last_use_[output], std::pair(value.home, bytes));
-      }
-      for (; !dying.empty() && dying.begin()->first <= index; dying.erase(dying.begin())) {
-        const auto& [home, bytes] = dying.begin()->second;
-        allocators[home.index].give_back(home.offset, bytes);
+        plan_.reservations.push_back(
+            {workspace_of(value.tiling.mesh), index, last_use_[output], ceil_divide(exact, alignment) * alignment});
+        temporaries.push_back(output);
       }
     }
-    for (std::size_t i = 0; i < allocators.size(); ++i) plan_.workspaces[i].bytes = allocators[i].size();
+    if (!keep_guide_offsets()) choose_offsets();
+    for (std::size_t i = 0; i < temporaries.size(); ++i) {
+      const Reservation& room = plan_.reservations[i];
+      plan_.values[temporaries[i]].home = {Home::Kind::workspace, room.workspace, room.offset};
+      std::int64_t& bytes = plan_.workspaces[room.workspace].bytes;
+      if (room.bytes > 0) bytes = std::max(bytes, saturating_add(room.offset, room.bytes));
+    }
+  }
+
+  /// False unless each temporary fits the room that it has in the guide.
+  bool keep_guide_offsets() {
+    const auto fits = [](const Reservation& room, const Reservation& guide) {
+      return room.workspace == guide.workspace && room.first_step == guide.first_step &&
+             room.last_step == guide.last_step && room.bytes <= guide.bytes;
+    };
+    std::vector<Reservation>& rooms = plan_.reservations;
+    if (request_.guide == nullptr) return false;
+    const std::vector<Reservation>& guide = request_.guide->reservations;
+    if (!std::equal(rooms.begin(), rooms.end(), guide.begin(), guide.end(), fits)) return false;
+    for (std::size_t i = 0; i < rooms.size(); ++i) rooms[i].offset = guide[i].offset;
+    return true;
+  }
+
+  void choose_offsets() {
+    std::vector<OffsetAllocator> allocators(plan_.workspaces.size());
+    std::multimap<int, const Reservation*> dying;  // By last step.
+    for (Reservation& room : plan_.reservations) {
+      for (; !dying.empty() && dying.begin()->first < room.first_step; dying.erase(dying.begin())) {
+        const Reservation& dead = *dying.begin()->second;
+        allocators[dead.workspace].give_back(dead.offset, dead.bytes);
+      }
+      if (room.bytes == 0) continue;
+      room.offset = allocators[room.workspace].take(room.bytes);
+      dying.emplace(room.last_step, &room);
+    }
   }
 
   Plan& plan_;

@@ -25,7 +25,6 @@ struct Propagation {
   std::vector<ValueId> outputs;
   std::vector<Tiling> output_tilings;
   std::vector<Choice> choices;
-  bool followed_guide = false;
 };
 
 class Propagator {
@@ -34,7 +33,11 @@ class Propagator {
       : graph_(graph), request_(request), target_(target), solver_(solver) {}
 
   Propagation run() && {
-    result_.followed_guide = request_.guide != nullptr;
+    if (request_.guide != nullptr) {
+      const std::vector<Choice>& choices = request_.guide->choices;
+      for (auto choice = choices.rbegin(); choice != choices.rend(); ++choice)
+        guides_[choice->node].push_back(&*choice);
+    }
     grow_tables();
     std::vector<ValueId> roots;
     for (const PlanRequest::Output& output : request_.outputs) roots.push_back(resolve(output.value));
@@ -46,7 +49,7 @@ class Propagator {
       result_.outputs.push_back(value);
       result_.output_tilings.push_back(as_asked ? tiling_of(value) : tiling_of(value).settled());
     }
-    if (!result_.followed_guide) refine();
+    if (request_.guide == nullptr) refine();
     for (const Solved& solved : solved_) {
       if (solved.choice >= 0) result_.choices[solved.choice].assignment = solved.split.assignment;
     }
@@ -225,9 +228,12 @@ class Propagator {
     const Node& node = graph_.node(placed.id);
     SplitProblem problem = problem_of(placed);
     placed.kernel = node.primitive->kernel(graph_.call(placed.id));
-    const Choice* guide = guide_for(node, problem.rule);
+    const Origin& origin = node.origin;
+    const Fingerprint key = fingerprint_of(node.primitive->name(), origin.op, origin.site.line, origin.phase,
+                                           problem.mesh, problem.rule.factors.size());
+    const Choice* guide = guide_for(key);
     solved.choice = static_cast<int>(result_.choices.size());
-    result_.choices.push_back({node.primitive->name()});
+    result_.choices.push_back({key});
 
     const bool runs = placed.kernel && target_.supports(*placed.kernel);
     if (const auto* composite = primitive_as<Composite>(placed.id)) {
@@ -260,13 +266,13 @@ class Propagator {
     return true;
   }
 
-  const Choice* guide_for(const Node& node, const ShardingRule& rule) {
-    const std::size_t next = result_.choices.size();
-    if (!result_.followed_guide) return nullptr;
-    const Choice* guide = next < request_.guide->size() ? &(*request_.guide)[next] : nullptr;
-    result_.followed_guide = guide != nullptr && guide->primitive == node.primitive->name() &&
-                             (guide->decomposed || guide->assignment.size() == rule.factors.size());
-    return result_.followed_guide ? guide : nullptr;
+  /// At sizes of 0 and 1 an op may have nodes that the guide lacks, or lack some that it has.
+  const Choice* guide_for(const Fingerprint& node) {
+    const auto found = guides_.find(node);
+    if (found == guides_.end() || found->second.empty()) return nullptr;
+    const Choice* guide = found->second.back();
+    found->second.pop_back();
+    return guide;
   }
 
   /// Partial sums pass a linear op if that neither enlarges them nor means combining them twice.
@@ -348,6 +354,7 @@ class Propagator {
   std::deque<ValueState> values_;
   std::deque<NodeState> nodes_;
   std::vector<Solved> solved_;
+  std::unordered_map<Fingerprint, std::vector<const Choice*>> guides_;  // The next one last.
   int batches_ = 0;
   Propagation result_;
 };

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <dtensor/graph/program.hpp>
 #include <dtensor/runtime/options.hpp>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -29,6 +30,11 @@ class Observer {
   virtual void record(const Step& step, DeviceId device, Time start, Time stop) = 0;
 };
 
+struct Frame;
+
+/// Does one task of a `HostCall`, on buffers that the host can touch.
+using HostFunction = std::function<void(const Task&, const Frame&)>;
+
 /// What changes from one run of a program to the next.
 struct Frame {
   std::span<Buffer* const> buffers{};
@@ -36,6 +42,8 @@ struct Frame {
   std::span<const Scalar> scalars{};
   /// Null unless the user is profiling. A backend may ignore it.
   Observer* observer = nullptr;
+  /// What `HostCall` kernels call.
+  std::span<const HostFunction> host_functions{};
 
   /// The address of the element at index 0.
   [[nodiscard]] std::byte* address(const View& view) const {

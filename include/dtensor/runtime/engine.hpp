@@ -53,7 +53,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Fills `allocations` with the storage of `plan.allocations`. The caller must be the only user of the arguments in
   /// `plan.overwritten`.
   void run(const Executable& executable, std::span<Storage* const> arguments, std::span<const Scalar> scalars,
-           std::vector<StoragePtr>& allocations);
+           std::vector<StoragePtr>& allocations, std::span<const backend::HostFunction> host_functions = {});
 
   /// New storage with the same contents.
   [[nodiscard]] StoragePtr clone(Storage& original);

@@ -155,12 +155,13 @@ DTENSOR_INLINE ExecutablePtr Engine::build(Graph& graph, const PlanRequest& requ
   }
   if (!workspace.held.empty()) executable->workspace = std::make_shared<const StorageSpec>(std::move(workspace));
   executable->program = devices_->compile(std::move(lowered.program));
-  if (!plan.followed_guide) ++plans_built_;
+  if (request.guide == nullptr) ++plans_built_;
   return executable;
 }
 
 DTENSOR_INLINE void Engine::run(const Executable& executable, std::span<Storage* const> arguments,
-                                std::span<const Scalar> scalars, std::vector<StoragePtr>& allocations) {
+                                std::span<const Scalar> scalars, std::vector<StoragePtr>& allocations,
+                                std::span<const backend::HostFunction> host_functions) {
   const Plan& plan = executable.plan;
   SmallVector<backend::Buffer*, 32> buffers;
   const auto bind = [&](Storage& storage) {
@@ -173,7 +174,7 @@ DTENSOR_INLINE void Engine::run(const Executable& executable, std::span<Storage*
   if (executable.workspace) bind(workspace.emplace(shared_from_this(), executable.workspace));
 
   for (const int argument : plan.overwritten) arguments[argument]->set_constant(false);
-  devices_->run(executable.program.get(), {buffers, scalars, call_settings().observer});
+  devices_->run(executable.program.get(), {buffers, scalars, call_settings().observer, host_functions});
   for (const int argument : plan.overwritten) arguments[argument]->set_constant(true);
   for (const StoragePtr& storage : allocations) storage->set_constant(true);
   if (plan.bytes_moved != 0) count_bytes_moved(plan.bytes_moved);

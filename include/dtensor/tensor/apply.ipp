@@ -26,11 +26,11 @@ DTENSOR_INLINE void rethrow_from_op(const char* op, std::span<const Operand> ope
 template <class Deliver>
 void run_and_deliver(const EnginePtr& engine, const Executable& executable,
                      std::span<const TensorState* const> arguments, std::span<const Scalar> scalars,
-                     const Deliver& deliver) {
+                     std::span<const backend::HostFunction> host_functions, const Deliver& deliver) {
   SmallVector<Storage*> storages;
   for (const TensorState* argument : arguments) storages.push_back(argument->storage.get());
   std::vector<StoragePtr> allocations;
-  engine->run(executable, storages, scalars, allocations);
+  engine->run(executable, storages, scalars, allocations, host_functions);
   for (std::size_t i = 0; i < executable.output_types.size(); ++i) {
     const Home& home = executable.plan.home_of(executable.plan.outputs[i].value);
     const bool is_argument = home.kind == Home::Kind::argument;
@@ -40,11 +40,12 @@ void run_and_deliver(const EnginePtr& engine, const Executable& executable,
 }
 
 DTENSOR_INLINE AnyTensors run_executable(const EnginePtr& engine, const Executable& executable,
-                                         std::span<const TensorState* const> arguments,
-                                         std::span<const Scalar> scalars) {
+                                         std::span<const TensorState* const> arguments, std::span<const Scalar> scalars,
+                                         std::span<const backend::HostFunction> host_functions) {
   AnyTensors outputs;
   outputs.reserve(executable.output_types.size());
-  run_and_deliver(engine, executable, arguments, scalars, [&](AnyTensor output) { outputs.push_back(std::move(output)); });
+  run_and_deliver(engine, executable, arguments, scalars, host_functions,
+                  [&](AnyTensor output) { outputs.push_back(std::move(output)); });
   return outputs;
 }
 
@@ -91,13 +92,14 @@ void dispatch_op(const Op& op, OpInputs& inputs, OpBuilder build, const Deliver&
       continue;
     }
     arguments.push_back(&stored_state(op.name, *operand.tensor));
-    if (arguments.back()->engine != engine) throw Error("the tensors belong to different runtimes. Make them all with one.");
+    if (arguments.back()->engine != engine)
+      throw Error("the tensors belong to different runtimes. Make them all with one.");
     inputs.key.add(arguments.back()->type->key);
   }
   const Fingerprint key = inputs.key.finish();
   ExecutablePtr executable = engine->cache().find<Executable>(key);
   if (!executable) engine->cache().insert(key, executable = plan_op(engine, op, inputs, build));
-  run_and_deliver(engine, *executable, arguments, scalars, deliver);
+  run_and_deliver(engine, *executable, arguments, scalars, {}, deliver);
 } catch (...) {
   rethrow_from_op(op.name, inputs.operands);
 }

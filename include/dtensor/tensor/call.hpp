@@ -2,7 +2,18 @@
 #pragma once
 #include <dtensor/tensor/tree.hpp>
 
-namespace dtensor::detail {
+namespace dtensor {
+
+struct CompileOptions {
+  /// One for each tensor of the result, in order, or none at all. The planner decides those that are `std::nullopt`.
+  std::vector<std::optional<Layout>> output_layouts{};
+  /// The hint that the runtime's memory order policy gets for the results.
+  bool fast_memory = false;
+  /// With dynamic sizes, how many combinations of them stay ready to run. The least recently used goes first.
+  std::int64_t max_cached_sizes = 128;
+};
+
+namespace detail {
 
 /// The leaves of a call's arguments, and the key of all else in them.
 class CallInputs final : public TreeVisitor {
@@ -33,10 +44,14 @@ using FunctionBody = FunctionRef<CallResult(std::span<const AnyTensor>, std::spa
 struct FunctionState;
 
 /// A new identity, whose plans leave the cache when it dies.
-std::shared_ptr<FunctionState> make_function(const EnginePtr& engine);
+std::shared_ptr<FunctionState> make_function(const EnginePtr& engine, CompileOptions options = {});
 
 /// Runs the function, tracing `body` first if these inputs are new to it. Inside another trace, `body` becomes part of
 /// that. The tensors of `CallResult::tree` are stale.
 CallResult call_function(FunctionState& function, CallInputs& inputs, FunctionBody body);
 
-}  // namespace dtensor::detail
+/// Traces and plans the function for inputs that may be placeholders, unless that was done already.
+void compile_function(FunctionState& function, CallInputs& inputs, FunctionBody body);
+
+}  // namespace detail
+}  // namespace dtensor

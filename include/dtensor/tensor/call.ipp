@@ -1,10 +1,15 @@
 #pragma once
+#include <dtensor/graph/primitives/structure.hpp>
 #include <dtensor/tensor/traced_call.hpp>
 
 namespace dtensor::detail {
 
-DTENSOR_INLINE std::shared_ptr<FunctionState> make_function(const EnginePtr& engine) {
-  return std::make_shared<FunctionState>(engine, fingerprint_of("function", engine->new_identity()), true);
+DTENSOR_INLINE std::shared_ptr<FunctionState> make_function(const EnginePtr& engine, CompileOptions options) {
+  if (options.max_cached_sizes < 0) {
+    throw Error(ErrorCode::out_of_range, "compile: max_cached_sizes is {}. Use 0 or more.", options.max_cached_sizes);
+  }
+  return std::make_shared<FunctionState>(engine, fingerprint_of("function", engine->new_identity()), true,
+                                         std::move(options));
 }
 
 DTENSOR_INLINE TracedCall::TracedCall(const Trace& trace, ExecutablePtr plan, const CallResult& result)
@@ -13,6 +18,9 @@ DTENSOR_INLINE TracedCall::TracedCall(const Trace& trace, ExecutablePtr plan, co
       scalars(trace.scalars),
       scalar_operands(trace.scalar_operands),
       variables(trace.variables.begin(), trace.variables.end()),
+      folded(trace.folded),
+      host_functions(trace.host_functions),
+      outline(trace.outline),
       result_tree(result.tree) {
   for (Trace::Input& input : inputs) {
     if (input.operand >= 0) input.tensor = {};
@@ -49,6 +57,7 @@ class BoundVariables {
       VariableState& state = *states_[i];
       locks_.emplace_back(state.mutex, std::adopt_lock);
       fits_ = fits_ && state.type_key() == variables[i].key;
+      fits_ = fits_ && (!variables[i].folded || state.value.const_value() == variables[i].folded);
       read_only_.push_back(variables[i].written ? AnyTensor() : state.value);
       if (!variables[i].written) locks_.pop_back();
     }
@@ -80,6 +89,8 @@ class BoundVariables {
   std::vector<std::unique_lock<std::mutex>> locks_;
 };
 
+DTENSOR_INLINE bool TracedCall::accepts(const CallInputs& call) const { return BoundVariables(variables, call).fits(); }
+
 DTENSOR_INLINE std::optional<AnyTensors> TracedCall::run(const EnginePtr& engine, const CallInputs& call) const {
   const BoundVariables bound(variables, call);
   if (!bound.fits()) return std::nullopt;
@@ -95,7 +106,7 @@ DTENSOR_INLINE std::optional<AnyTensors> TracedCall::run(const EnginePtr& engine
     numbers.push_back(scalar_operands[i] >= 0 ? call.operands[scalar_operands[i]].number : scalars[i]);
   }
 
-  AnyTensors outputs = run_executable(engine, *executable, arguments, numbers);
+  AnyTensors outputs = run_executable(engine, *executable, arguments, numbers, host_functions);
   for (std::size_t i = variables.size(); i-- > 0;) {
     if (!variables[i].written) continue;
     bound.state(i).store(std::move(outputs.back()));
@@ -125,7 +136,13 @@ DTENSOR_INLINE CallResult trace_body(Trace& trace, const CallInputs& inputs, Fun
   // A stand-in that the callable kept is from now on the variable itself.
   for (const AnyVariable& variable : variables) state_of(variable)->passed_at = -1;
   trace.begin_op("return", trace.graph.origin.site);
-  for (const AnyTensor& tensor : result.tensors) results.push_back(trace.value_of(tensor));
+  for (AnyTensor& tensor : result.tensors) {
+    results.push_back(trace.value_of(tensor));
+    const std::shared_ptr<const KnownValue> known = state_of(tensor).known;
+    if (!known || !known->measured.has_value()) continue;
+    const Layout layout = trace.layout_of(trace.value_of(known->measured).id());
+    tensor = trace.wrap(results.back(), std::make_shared<const KnownValue>(KnownValue{known->value, layout}));
+  }
   return result;
 }
 
@@ -167,13 +184,64 @@ DTENSOR_INLINE Fingerprint call_key(FunctionState& function, const CallInputs& i
   return key.finish();
 }
 
+/// Runs `body` in the current trace, and lays out its results as the function's options ask.
+inline CallResult run_body(const FunctionState& function, FunctionBody body, std::span<const AnyTensor> tensors,
+                           std::span<const AnyVariable> variables) {
+  CallResult result = body(tensors, variables);
+  const std::vector<std::optional<Layout>>& layouts = function.options.output_layouts;
+  if (!layouts.empty() && layouts.size() != result.tensors.size()) {
+    throw Error(
+        "compile: there are {} output_layouts for {} tensors in the result. Give one, or std::nullopt, for each.",
+        layouts.size(), result.tensors.size());
+  }
+  Trace& trace = *current_trace();
+  for (std::size_t i = 0; i < layouts.size(); ++i) {
+    AnyTensor& tensor = result.tensors[i];
+    if (!layouts[i]) continue;
+    if (layouts[i]->rank() != tensor.rank()) {
+      throw Error("compile: result {} is {}, which cannot have {}. Give an entry for each dimension.", i,
+                  to_string(tensor), describe(*layouts[i]));
+    }
+    trace.begin_op("relayout", trace.graph.origin.site);
+    tensor = trace.wrap(build::copy_to_mesh(trace.value_of(tensor), *layouts[i]));
+  }
+  return result;
+}
+
+/// Makes `results` lie, and be stored, as they do at the bounds.
+inline void follow_outputs(Trace& trace, const TracedCall& guide, Values& results) {
+  for (std::size_t i = 0; results.size() == guide.known.size() && i < results.size(); ++i) {
+    const StoredType& type = guide.executable->plan.outputs[i].type;
+    if (type.layout.rank() != results[i].rank() || type.sparse_rank > 0) continue;
+    if (trace.graph.mesh(results[i].id()).value_or(type.layout.mesh()) != type.layout.mesh()) continue;
+    results[i] = build::reorder(results[i], type.layout, type.order);
+  }
+}
+
+inline void refuse_writes_to_constants(const Trace& trace) {
+  for (const Trace::Variable& variable : trace.variables) {
+    const AnyTensor value = variable.written ? variable.state->current() : AnyTensor();
+    const ArgumentSpec* spec = value.has_value() ? declared_spec(value) : nullptr;
+    if (spec != nullptr && spec->kind == ArgumentKind::constant_resource) {
+      throw Error("compile: the function assigns to '{}'. Make its kind resource.", *spec);
+    }
+  }
+}
+
 DTENSOR_INLINE std::shared_ptr<const TracedCall> trace_function(FunctionState& function, const CallInputs& inputs,
-                                                                FunctionBody body, const std::vector<Choice>* guide) {
+                                                                FunctionBody body, const TracedCall* guide) {
   Trace trace(function.engine, false);
   Values results;
-  const CallResult result = trace_body(trace, inputs, body, results);
+  const auto with_options = [&](std::span<const AnyTensor> tensors, std::span<const AnyVariable> variables) {
+    return run_body(function, body, tensors, variables);
+  };
+  const CallResult result = trace_body(trace, inputs, with_options, results);
+  refuse_writes_to_constants(trace);
+  const bool follows = guide != nullptr && guide->outline == trace.outline;
+  if (follows) follow_outputs(trace, *guide, results);
   PlanRequest request = trace.request_for(results);
-  request.guide = guide;
+  if (follows) request.guide = &guide->executable->plan;
+  for (PlanRequest::Output& output : request.outputs) output.fast_memory = function.options.fast_memory;
   auto call = std::make_shared<const TracedCall>(trace, function.engine->build(trace.graph, request), result);
   {
     const std::lock_guard lock(function.mutex);
@@ -182,8 +250,68 @@ DTENSOR_INLINE std::shared_ptr<const TracedCall> trace_function(FunctionState& f
     std::sort(folded.begin(), folded.end());
     folded.erase(std::unique(folded.begin(), folded.end()), folded.end());
   }
-  function.engine->cache().insert(call_key(function, inputs), call, function.owns_plans ? &function : nullptr);
+  PlanCache& cache = follows ? function.sizes : function.engine->cache();
+  cache.insert(call_key(function, inputs), call, function.owns_plans ? &function : nullptr);
   return call;
+}
+
+inline std::shared_ptr<const TracedCall> find_call(FunctionState& function, const CallInputs& inputs) {
+  const Fingerprint key = call_key(function, inputs);
+  auto call = function.engine->cache().find<TracedCall>(key);
+  return call ? call : function.sizes.find<TracedCall>(key);
+}
+
+/// The first bounds that `inputs` keep. Throws Error if some concern them, but they keep none.
+inline std::optional<SizeBounds> bounds_for(FunctionState& function, const CallInputs& inputs) {
+  const std::lock_guard lock(function.mutex);
+  std::string excess;
+  for (const SizeBounds& bounds : function.bounds) {
+    if (!bounds.concerns(inputs)) continue;
+    excess = bounds.excess(inputs);
+    if (excess.empty()) return bounds;
+  }
+  if (excess.empty()) return std::nullopt;
+  throw Error(ErrorCode::out_of_range, "call: {}. Split the input, or compile for a larger bound.", excess);
+}
+
+/// Traces the function for inputs that no cached plan serves.
+inline std::shared_ptr<const TracedCall> trace_within_bounds(FunctionState& function, const CallInputs& inputs,
+                                                             FunctionBody body) {
+  const std::optional<SizeBounds> bounds = bounds_for(function, inputs);
+  if (!bounds) return trace_function(function, inputs, body);
+  CallInputs largest;
+  const AnyTensors stand_ins = bounds->resize(
+      inputs, [](std::int64_t bound) { return bound; }, largest);
+  const Fingerprint key = call_key(function, largest);
+  if (key == call_key(function, inputs)) return trace_function(function, inputs, body);
+  auto guide = function.engine->cache().find<TracedCall>(key);
+  try {
+    if (!guide || !guide->accepts(largest)) guide = trace_function(function, largest, body);
+  } catch (const Error&) {
+    // The other arguments may suit only this size. A fault that does not depend on size shows again below.
+    guide = nullptr;
+  }
+  return trace_function(function, inputs, body, guide.get());
+}
+
+DTENSOR_INLINE std::shared_ptr<const TracedCall> plan_function(FunctionState& function, const CallInputs& inputs,
+                                                               FunctionBody body) {
+  SizeBounds declared(inputs);
+  auto call = declared.empty() ? find_call(function, inputs)
+                               : function.engine->cache().find<TracedCall>(call_key(function, inputs));
+  if (!call || !call->accepts(inputs)) {
+    call = declared.empty() ? trace_within_bounds(function, inputs, body) : trace_function(function, inputs, body);
+  }
+  const std::lock_guard lock(function.mutex);
+  if (!declared.empty() &&
+      std::find(function.bounds.begin(), function.bounds.end(), declared) == function.bounds.end()) {
+    function.bounds.push_back(std::move(declared));
+  }
+  return call;
+}
+
+DTENSOR_INLINE void compile_function(FunctionState& function, CallInputs& inputs, FunctionBody body) {
+  plan_function(function, inputs, body);
 }
 
 /// Call in a catch block. A lack of memory belongs to no one op, so it is named for the call. All else passes as it is.
@@ -200,20 +328,21 @@ DTENSOR_INLINE std::shared_ptr<const TracedCall> trace_function(FunctionState& f
 
 DTENSOR_INLINE CallResult call_function(FunctionState& function, CallInputs& inputs, FunctionBody body) try {
   if (Trace* outer = Trace::active(function.engine)) {
+    bounds_for(function, inputs);
     AnyTensors tensors;
     for (const Operand& operand : inputs.operands) {
       tensors.push_back(operand.tensor != nullptr ? *operand.tensor : outer->wrap(outer->value_of(operand)));
     }
     std::vector<AnyVariable> variables;
     for (const AnyVariable* variable : inputs.variables) variables.push_back(*variable);
-    return body(tensors, variables);
+    return run_body(function, body, tensors, variables);
   }
-  auto call = function.engine->cache().find<TracedCall>(call_key(function, inputs));
+  auto call = find_call(function, inputs);
   while (true) {
     if (std::optional<AnyTensors> outputs = call ? call->run(function.engine, inputs) : std::nullopt) {
       return {call->result_tree, std::move(*outputs)};
     }
-    call = trace_function(function, inputs, body);
+    call = trace_within_bounds(function, inputs, body);
   }
 } catch (...) {
   rethrow_from_call();

@@ -1,15 +1,9 @@
 // A variable: the one kind of tensor that changes.
 #pragma once
+#include <dtensor/graph/argument_spec.hpp>
 #include <dtensor/tensor/apply.hpp>
 
 namespace dtensor {
-
-enum class ResourceKind : std::uint8_t { variable, tensor_array, stack };
-
-constexpr std::string_view to_string(ResourceKind kind) {
-  constexpr std::string_view names[] = {"variable", "tensor_array", "stack"};
-  return names[static_cast<int>(kind)];
-}
 
 /// Where a variable belongs among embedding tables.
 struct EmbeddingAttributes {
@@ -118,6 +112,5 @@ class ResourceWithLayout : public detail::AnyVariable {
 
 }  // namespace dtensor
 
-DTENSOR_FORMATTER(dtensor::ResourceKind);
 template <dtensor::Backend B>
 struct fmt::formatter<dtensor::ResourceWithLayout<B>> : dtensor::detail::TextFormatter {};

@@ -21,9 +21,7 @@ inline AnyTensor current_value(const AnyVariable& variable) {
     const Value value = trace->read(trace->touch(variable));
     return value ? trace->wrap(value) : AnyTensor();
   }
-  VariableState& state = *real_state(variable);
-  const std::lock_guard lock(state.mutex);
-  return state.value;
+  return real_state(variable)->current();
 }
 
 inline AnyTensor initialized_value(const char* op, const AnyVariable& variable) {

@@ -13,12 +13,14 @@ struct TracedValue {
   std::optional<Mesh> mesh;
 };
 
-/// What is known of a small integer tensor without asking a device.
+/// What is known of a tensor without asking a device.
 struct KnownValue {
   std::optional<HostTensor> value{};
   /// For a result of `shape_of`: the layout of the tensor that was measured, or while tracing that tensor itself.
   std::optional<Layout> measured_layout{};
   AnyTensor measured{};
+  /// For a placeholder, what it was made from.
+  std::shared_ptr<const ArgumentSpec> spec{};
 };
 
 struct TensorState {
@@ -31,7 +33,14 @@ struct TensorState {
   std::shared_ptr<const KnownValue> known{};
 };
 
-inline AnyTensor make_handle(TensorState state) { return AnyTensor(std::make_shared<const TensorState>(std::move(state))); }
+inline AnyTensor make_handle(TensorState state) {
+  return AnyTensor(std::make_shared<const TensorState>(std::move(state)));
+}
+
+/// Null unless `tensor` is a placeholder.
+inline const ArgumentSpec* declared_spec(const AnyTensor& tensor) {
+  return state_of(tensor).known ? state_of(tensor).known->spec.get() : nullptr;
+}
 
 /// Throws Error, naming `op`, unless `tensor` has data.
 const TensorState& stored_state(const char* op, const AnyTensor& tensor);
@@ -45,7 +54,8 @@ bool can_be_const(const StoredType& type);
 
 /// Runs `executable` and returns its outputs. Nobody else may use the arguments that it overwrites.
 AnyTensors run_executable(const EnginePtr& engine, const Executable& executable,
-                          std::span<const TensorState* const> arguments, std::span<const Scalar> scalars);
+                          std::span<const TensorState* const> arguments, std::span<const Scalar> scalars,
+                          std::span<const backend::HostFunction> host_functions = {});
 
 struct VariableState {
   EnginePtr engine;
@@ -63,6 +73,11 @@ struct VariableState {
   std::optional<Layout> declared{};
   std::optional<EmbeddingAttributes> embedding{};
 
+  /// Takes the mutex.
+  [[nodiscard]] AnyTensor current() {
+    const std::lock_guard lock(mutex);
+    return value;
+  }
   /// With the mutex held.
   [[nodiscard]] Fingerprint type_key() const {
     return value.has_value() ? state_of(value).type->key : fingerprint_of(declared);

@@ -49,7 +49,12 @@ DTENSOR_INLINE const TensorState& stored_state(const char* op, const AnyTensor& 
   if (!tensor.has_value()) throw Error(ErrorCode::failed_precondition, "{}: {}", op, no_value_message);
   const TensorState& state = state_of(tensor);
   if (state.storage) return state;
-  if (state.traced && Trace::active(state.engine) == nullptr) {
+  if (!state.traced) {
+    throw Error(ErrorCode::failed_precondition,
+                "{}: {} is a placeholder, and has no data. Pass it only to compile_for, inspect or explain.", op,
+                to_string(tensor));
+  }
+  if (Trace::active(state.engine) == nullptr) {
     throw Error(ErrorCode::failed_precondition, "{}: {}", op, escaped_tensor_message);
   }
   throw Error(ErrorCode::failed_precondition,

@@ -32,6 +32,8 @@ class Trace {
     int input = -1;
     ValueId value = -1;
     bool written = false;
+    /// Its old value, if that shaped the graph.
+    std::optional<HostTensor> folded{};
   };
 
   /// With `numbers_are_data`, C++ numbers go to `scalars` and not into the graph, so that its fingerprint lacks them.
@@ -50,7 +52,10 @@ class Trace {
   Values values_of(std::span<const AnyTensor> tensors);
   AnyTensors wrap_all(ValueSpan values);
   /// Labels the nodes that are added next.
-  void begin_op(const char* op, Site site) { graph.origin = {op, site, graph.origin.phase}; }
+  void begin_op(const char* op, Site site) {
+    graph.origin = {op, site, graph.origin.phase};
+    outline = fingerprint_of(outline, op, site.line);
+  }
   /// `value` on a mesh: its own, else the default one, else that of the first argument, else device 0.
   Value placed(Value value);
 
@@ -66,6 +71,8 @@ class Trace {
   PlanRequest request_for(ValueSpan results);
   /// The value of a small integer tensor, found by running its ancestors now. Notes in `folded` what it depends on.
   std::optional<HostTensor> fold(ValueId value);
+  /// The layout that `value`, which has a mesh, would get as a result. It plans back to the nearest fixed layouts.
+  Layout layout_of(ValueId value);
 
   EnginePtr engine;
   Graph graph;
@@ -76,6 +83,9 @@ class Trace {
   std::deque<Variable> variables;
   /// Operands of the call whose values shaped the graph.
   std::vector<int> folded;
+  std::vector<backend::HostFunction> host_functions;
+  /// Covers which ops were called from which lines, but no size.
+  Fingerprint outline;
 
  private:
   [[nodiscard]] const TypePtr& type_of(const Input& input) const {

@@ -1,9 +1,9 @@
 #pragma once
 #include <dtensor/graph/primitives/elementwise.hpp>
 #include <dtensor/graph/primitives/shape.hpp>
+#include <dtensor/graph/subgraph.hpp>
 #include <dtensor/tensor/data.hpp>
 #include <dtensor/tensor/trace.hpp>
-#include <set>
 
 namespace dtensor::detail {
 
@@ -66,7 +66,8 @@ DTENSOR_INLINE AnyTensor Trace::pass(const Operand& operand, int place) {
 
 DTENSOR_INLINE AnyTensor Trace::wrap(Value value, std::shared_ptr<const KnownValue> known) {
   TensorState state{engine};
-  state.traced = std::make_shared<const TracedValue>(TracedValue{id_, value.id(), value.type(), graph.mesh(value.id())});
+  state.traced =
+      std::make_shared<const TracedValue>(TracedValue{id_, value.id(), value.type(), graph.mesh(value.id())});
   state.known = std::move(known);
   ValueId source = value.id();
   for (const Node* node = &graph.node(graph.producer(source)); is_identity(*node->primitive);) {
@@ -140,7 +141,8 @@ DTENSOR_INLINE void Trace::write(Variable& variable, Value value) {
   };
   if (variable.type) {
     const StoredType& type = variable.type->stored;
-    value = build::reorder(build::copy_to_mesh(conformed(type.dtype, type.shape), type.layout), type.layout, type.order);
+    value =
+        build::reorder(build::copy_to_mesh(conformed(type.dtype, type.shape), type.layout), type.layout, type.order);
   } else if (variable.value >= 0) {
     const Value first = graph.value(variable.value);
     value = conformed(first.dtype(), first.shape());
@@ -173,44 +175,65 @@ DTENSOR_INLINE PlanRequest Trace::request_for(ValueSpan results) {
 
 DTENSOR_INLINE std::optional<HostTensor> Trace::fold(ValueId value) {
   // The ancestors are copied to a graph of their own, so that only they are planned.
-  std::set<NodeId> ancestors;
-  for (std::vector<ValueId> stack{value}; !stack.empty();) {
-    const NodeId id = graph.producer(stack.back());
-    stack.pop_back();
-    if (!ancestors.insert(id).second) continue;
-    stack.insert(stack.end(), graph.node(id).operands.begin(), graph.node(id).operands.end());
-  }
   Trace part(engine, false);
-  std::unordered_map<ValueId, Value> copies;
+  ValueCopies copies;
   std::vector<int> depends_on;
+  std::vector<std::pair<int, HostTensor>> variable_values;
   std::optional<HostTensor> direct;
-  for (const NodeId id : ancestors) {
+  for (const NodeId id : ancestors_of(graph, {value})) {
     const Node& node = graph.node(id);
     if (const auto* argument = graph.made_by<Argument>(node.first_result)) {
       const Input& input = inputs[argument->index];
-      if (input.variable >= 0 || !can_be_const(argument->type)) return std::nullopt;
+      const AnyTensor tensor = input.variable >= 0 ? variables[input.variable].state->current() : input.tensor;
+      const std::optional<HostTensor> known = can_be_const(argument->type) ? tensor.const_value() : std::nullopt;
+      if (!known) return std::nullopt;
       depends_on.push_back(input.operand);
-      copies[node.first_result] = part.value_of(input.tensor);
-      if (node.first_result == value) direct = input.tensor.const_value();
+      if (input.variable >= 0) variable_values.emplace_back(input.variable, *known);
+      copies[node.first_result] = part.value_of(tensor);
+      if (node.first_result == value) direct = known;
       continue;
     }
     if (const std::optional<int> scalar = parameter_index(*node.primitive)) {
       if (scalars[*scalar].dtype() == DType::f64) return std::nullopt;
       depends_on.push_back(scalar_operands[*scalar]);
+      if (node.first_result == value) direct = HostTensor({}, std::vector{scalars[*scalar].bits()});
     }
-    Values operands;
-    for (const ValueId operand : node.operands) operands.push_back(copies.at(operand));
-    const Values results = part.graph.add(node.primitive, operands, {.mesh = graph.mesh(node.first_result)});
-    for (int i = 0; i < node.result_count; ++i) copies[node.first_result + i] = results[i];
+    copy_node(graph, id, part.graph, copies);
   }
   std::copy_if(depends_on.begin(), depends_on.end(), std::back_inserter(folded), [](int place) { return place >= 0; });
+  for (const auto& [variable, known] : variable_values) variables[variable].folded = known;
   if (direct) return direct;
 
   const TraceScope eager(nullptr);
   const PlanRequest request = part.request_for({&copies.at(value), 1});
   std::vector<const TensorState*> arguments;
   for (const Input& input : part.inputs) arguments.push_back(&stored_state("const_value", input.tensor));
-  return to_host(run_executable(engine, *engine->build(part.graph, request), arguments, scalars)[0]);
+  return to_host(run_executable(engine, *engine->build(part.graph, request), arguments, scalars, host_functions)[0]);
+}
+
+DTENSOR_INLINE Layout Trace::layout_of(ValueId value) {
+  const auto fixed_layout = [&](NodeId id) -> std::optional<Layout> {
+    const ValueId result = graph.node(id).first_result;
+    if (const auto* argument = graph.made_by<Argument>(result)) return argument->type.layout;
+    const auto* relayout = graph.made_by<Relayout>(result);
+    return relayout != nullptr ? relayout->layout : std::nullopt;
+  };
+  Graph part;
+  ValueCopies copies;
+  PlanRequest request;
+  for (const NodeId id : ancestors_of(graph, {value}, [&](NodeId each) { return fixed_layout(each).has_value(); })) {
+    const ValueId result = graph.node(id).first_result;
+    if (const std::optional<Layout> layout = fixed_layout(id)) {
+      const ValueType& type = graph.type(result);
+      request.arguments.push_back({type.dtype, type.shape, *layout, {}, type.sparse_rank});
+      copies[result] = build::argument(part, static_cast<int>(request.arguments.size()) - 1, request.arguments.back());
+    } else {
+      copy_node(graph, id, part, copies);
+    }
+  }
+  request.outputs = {{copies.at(value).id()}};
+  const auto supports = [&](const backend::Kernel& kernel) { return engine->devices().supports(kernel); };
+  return make_plan(part, request, {supports, MemoryOrderPolicy()}).outputs[0].type.layout;
 }
 
 }  // namespace dtensor::detail

@@ -1,14 +1,18 @@
 // A function traced and planned for one kind of call.
 #pragma once
-#include <dtensor/tensor/call.hpp>
+#include <dtensor/tensor/bounds.hpp>
 #include <dtensor/tensor/trace.hpp>
 
 namespace dtensor::detail {
 
 struct FunctionState {
   /// Without `owns_plans` they stay cached, and so must hold no tensor.
-  FunctionState(EnginePtr runtime, Fingerprint name, bool owns)
-      : engine(std::move(runtime)), identity(name), owns_plans(owns) {}
+  FunctionState(EnginePtr runtime, Fingerprint name, bool owns, CompileOptions requested = {})
+      : engine(std::move(runtime)),
+        identity(name),
+        owns_plans(owns),
+        options(std::move(requested)),
+        sizes(options.max_cached_sizes) {}
   FunctionState(const FunctionState&) = delete;
   FunctionState& operator=(const FunctionState&) = delete;
   ~FunctionState() {
@@ -18,7 +22,13 @@ struct FunctionState {
   EnginePtr engine;
   Fingerprint identity;
   bool owns_plans;
+  CompileOptions options;
+  /// The plans at the bounds, cut down to the sizes of recent calls.
+  PlanCache sizes;
+
+  /// Guards the rest.
   std::mutex mutex;
+  std::vector<SizeBounds> bounds;
   /// The operands whose values have shaped some trace, and so are part of the key. Ascending.
   std::vector<int> folded;
 };
@@ -31,11 +41,17 @@ struct TracedCall {
   /// Null if this call's variables are not as tracing found them: in type, or in which of them are the same one.
   [[nodiscard]] std::optional<AnyTensors> run(const EnginePtr& engine, const CallInputs& call) const;
 
+  /// Whether `run` would not return null.
+  [[nodiscard]] bool accepts(const CallInputs& call) const;
+
   ExecutablePtr executable;
   std::vector<Trace::Input> inputs;
   std::vector<Scalar> scalars;
   std::vector<int> scalar_operands;
   std::vector<Trace::Variable> variables;
+  std::vector<int> folded;
+  std::vector<backend::HostFunction> host_functions;
+  Fingerprint outline;
   std::shared_ptr<const void> result_tree;
   /// For each result, what `shape_of` knew of it.
   std::vector<std::shared_ptr<const KnownValue>> known;
@@ -47,9 +63,13 @@ CallResult trace_body(Trace& trace, const CallInputs& inputs, FunctionBody body,
 /// The key of a call. Throws Error for a tensor that is traced or of another runtime.
 Fingerprint call_key(FunctionState& function, const CallInputs& inputs);
 
-/// Traces, plans and caches the function for these inputs, whose tensors need no data.
+/// Traces, plans and caches the function for these inputs, whose tensors need no data. If it calls the same ops as
+/// `guide`, its plan at the bounds, it follows that.
 std::shared_ptr<const TracedCall> trace_function(FunctionState& function, const CallInputs& inputs, FunctionBody body,
-                                                 const std::vector<Choice>* guide = nullptr);
+                                                 const TracedCall* guide = nullptr);
+
+/// What a call with these inputs would run. Placeholders with dynamic sizes set bounds for later calls.
+std::shared_ptr<const TracedCall> plan_function(FunctionState& function, const CallInputs& inputs, FunctionBody body);
 
 /// Runs a trace that will not be called again. Its plan is cached under the fingerprint of its graph.
 AnyTensors run_trace(Trace& trace, ValueSpan results);
