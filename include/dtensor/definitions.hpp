@@ -31,6 +31,7 @@
 #include <dtensor/ops/shape_of.ipp>
 #include <dtensor/passes/lower.ipp>
 #include <dtensor/passes/planner.ipp>
+#include <dtensor/passes/rendezvous.ipp>
 #include <dtensor/runtime/engine.ipp>
 #include <dtensor/runtime/report.ipp>
 #include <dtensor/sharding/diagram.ipp>

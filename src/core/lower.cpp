@@ -1,1 +1,2 @@
 #include <dtensor/passes/lower.ipp>
+#include <dtensor/passes/rendezvous.ipp>

@@ -25,6 +25,15 @@ SourceTensor source_of(const NamedLeaf& leaf) {
   return source;
 }
 
+/// Meets the other processes at once, so that a fault in earlier work stops the save in all of them.
+ProcessGroup processes_of(const EnginePtr& engine) {
+  backend::ProcessGroup* processes = engine->processes();
+  if (processes == nullptr) return {};
+  processes->agree("save");
+  return {processes->index(), processes->count(),
+          [engine](const std::string& text) { return engine->processes()->all_gather("save", text); }};
+}
+
 }  // namespace
 
 int thread_limit_of(const EnginePtr& engine) { return engine->options().threads; }
@@ -48,6 +57,7 @@ TensorInfo info_of(const NamedLeaf& leaf) {
 
 SavePlan take_snapshot(const fs::path& path, const NamedTrees& trees, const SaveOptions& options) {
   SavePlan plan{path, {}, options};
+  if (!trees.leaves().empty()) plan.processes = processes_of(engine_of(value_of(trees.leaves().front())));
   for (const NamedLeaf& leaf : trees.leaves()) {
     plan.tensors.push_back(
         with_context([&] { return fmt::format("save to '{}': tensor '{}'", path.native(), leaf.path); },

@@ -40,6 +40,18 @@ struct Step {
   std::string op{};
   Kernel kernel{};
   std::vector<Task> tasks{};
+  /// Where a backend runs this step for another that wraps it: the user's number for its device 0.
+  DeviceId first_device = 0;
+};
+
+/// What the processes that run a program together have in common.
+struct Rendezvous {
+  /// Equal for equal calls.
+  Fingerprint key{};
+  /// For people: a line for each transfer, then some for the rest of the call.
+  std::string description{};
+  /// Those of every mesh that data leaves or enters, ascending.
+  std::vector<DeviceId> devices{};
 };
 
 /// Running the tasks one after another is right. So is running each device's tasks in order, on their own, as far as
@@ -47,6 +59,8 @@ struct Step {
 struct Program {
   std::vector<Step> steps{};
   int buffer_count = 0;
+  /// Set in a runtime of several processes, if data moves between devices.
+  std::optional<Rendezvous> rendezvous{};
 };
 
 }  // namespace dtensor::backend

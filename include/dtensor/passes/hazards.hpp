@@ -5,6 +5,17 @@
 
 namespace dtensor::detail {
 
+/// The bytes from the lowest element of a view to its highest.
+inline std::pair<std::int64_t, std::int64_t> extent_of(const backend::View& view) {
+  std::int64_t low = 0;
+  std::int64_t high = 1;
+  for (int d = 0; d < view.shape.rank(); ++d) {
+    const std::int64_t reach = (view.shape[d] - 1) * view.strides[d];
+    (reach < 0 ? low : high) += reach;
+  }
+  return {view.offset + low * size_of(view.dtype), view.offset + high * size_of(view.dtype)};
+}
+
 /// A read waits for earlier writes of the same bytes, and a write for earlier reads too.
 class HazardTracker {
  public:
@@ -38,17 +49,6 @@ class HazardTracker {
     bool writes;
   };
 
-  /// The bytes from the lowest element of a view to its highest.
-  static std::pair<std::int64_t, std::int64_t> extent_of(const backend::View& view) {
-    std::int64_t low = 0;
-    std::int64_t high = 1;
-    for (int d = 0; d < view.shape.rank(); ++d) {
-      const std::int64_t reach = (view.shape[d] - 1) * view.strides[d];
-      (reach < 0 ? low : high) += reach;
-    }
-    return {view.offset + low * size_of(view.dtype), view.offset + high * size_of(view.dtype)};
-  }
-
   void find_conflicts(const backend::View& view, bool writes, std::map<DeviceId, int>& latest) const {
     if (view.buffer == backend::View::no_buffer) return;
     const auto [begin, end] = extent_of(view);
@@ -65,7 +65,8 @@ class HazardTracker {
     // Whoever waits for this access has then waited for those that it covers and itself follows.
     std::erase_if(buffers_[view.buffer], [&](const Access& earlier) {
       const bool follows = earlier.device == access.device || (access.writes && earlier.task < first_of_step_);
-      return follows && (access.writes || !earlier.writes) && access.begin <= earlier.begin && earlier.end <= access.end;
+      return follows && (access.writes || !earlier.writes) && access.begin <= earlier.begin &&
+             earlier.end <= access.end;
     });
     buffers_[view.buffer].push_back(access);
   }

@@ -16,11 +16,15 @@ class Lowering {
   Lowered run() && {
     if (std::find(topology_.local.begin(), topology_.local.end(), true) == topology_.local.end()) return {};
     for (const StoredType& type : plan_.arguments) first_argument_buffer_.push_back(number_buffers(type));
-    for (const int output : plan_.allocations) first_output_buffer_.push_back(number_buffers(plan_.outputs[output].type));
+    for (const int output : plan_.allocations)
+      first_output_buffer_.push_back(number_buffers(plan_.outputs[output].type));
     for (const int value : plan_.argument_values) {
       if (value >= 0) store(value);
     }
-    for (const PlanStep& step : plan_.steps) add(step);
+    for (int index = 0; index < std::ssize(plan_.steps); ++index) {
+      add(plan_.steps[index]);
+      if (index + 1 == bucket_end_) finish_bucket();
+    }
     HazardTracker hazards(result_.program.buffer_count);
     for (backend::Step& step : result_.program.steps) hazards.add(step);
     return std::move(result_);
@@ -77,7 +81,8 @@ class Lowering {
       if (home.kind == Home::Kind::workspace) {
         view.buffer = workspace_buffer(home.index, view.device, saturating_add(home.offset, bytes));
       } else {
-        view.buffer = (home.kind == Home::Kind::argument ? first_argument_buffer_ : first_output_buffer_)[home.index] + index;
+        view.buffer =
+            (home.kind == Home::Kind::argument ? first_argument_buffer_ : first_output_buffer_)[home.index] + index;
       }
     }
   }
@@ -147,7 +152,8 @@ class Lowering {
     for (std::size_t i = 2; i < shards.inputs.size(); ++i) {
       task.inputs.push_back(arranged(broadcast_like(shards.inputs[i], shards.outputs[0])).outputs[0]);
     }
-    for (std::size_t i = 1; i < shards.outputs.size(); ++i) task.outputs.push_back(arranged(shards.outputs[i]).outputs[0]);
+    for (std::size_t i = 1; i < shards.outputs.size(); ++i)
+      task.outputs.push_back(arranged(shards.outputs[i]).outputs[0]);
     return task;
   }
 
@@ -164,7 +170,10 @@ class Lowering {
     backend::Move move{route.transfer.from().reduction, collective.pattern, groups_of(route.to, collective)};
     if (collective.pattern == Pattern::all_reduce) move.pattern = Pattern::reduce_scatter;
     const std::vector<std::vector<int>> fetchers = assign_shares(route);
-    std::vector<backend::Task>& fetches = begin_step(step, move).tasks;
+    const bool joins_bucket = step.done_before != 0 && step.done_before == bucket_end_;
+    if (step.done_before != 0) bucket_end_ = step.done_before;
+    std::vector<backend::Task>& fetches =
+        joins_bucket ? result_.program.steps.back().tasks : begin_step(step, move).tasks;
     for (int leader = 0; leader < std::ssize(fetchers); ++leader) {
       const bool zeros = route.transfer.is_zero(leader) && sharing_of(route.to).leader(leader) == leader;
       if (zeros && topology_.local[device_at(route.to, leader)]) {
@@ -175,7 +184,14 @@ class Lowering {
     std::erase_if(fetches, writes_nothing);
     if (route.transfer.sharers().empty()) return;
     if (collective.pattern == Pattern::all_reduce) move.pattern = Pattern::all_gather;
-    pass_shares_round(route, fetchers, begin_step(step, std::move(move)).tasks);
+    if (step.done_before == 0) return pass_shares_round(route, fetchers, begin_step(step, std::move(move)).tasks);
+    if (!bucket_shares_) bucket_shares_ = {step.origin.op, std::move(move)};
+    pass_shares_round(route, fetchers, bucket_shares_->tasks);
+  }
+
+  void finish_bucket() {
+    if (bucket_shares_) result_.program.steps.push_back(std::move(*bucket_shares_));
+    bucket_shares_.reset();
   }
 
   std::vector<std::vector<int>> groups_of(int value, const Transfer::Collective& collective) {
@@ -183,7 +199,8 @@ class Lowering {
     if (collective.pattern == Pattern::local || collective.pattern == Pattern::general) return groups;
     const Mesh& mesh = tiling_of(value).mesh;
     std::set<int> firsts;
-    for (const int position : sharing_of(value).local_positions()) firsts.insert(collective.axes.moved_to(mesh, position, 0));
+    for (const int position : sharing_of(value).local_positions())
+      firsts.insert(collective.axes.moved_to(mesh, position, 0));
     for (const int first : firsts) {
       std::vector<int>& group = groups.emplace_back();
       for (int member = 0; member < collective.axes.count(mesh); ++member) {
@@ -200,7 +217,8 @@ class Lowering {
     std::set<std::pair<int, int>> taken;
     for (int target = 0; target < mesh.size(); ++target) {
       const int leader = sharing_of(route.to).leader(target);
-      if (taken.emplace(leader, route.transfer.sharers().index_at(mesh, target)).second) fetchers[leader].push_back(target);
+      if (taken.emplace(leader, route.transfer.sharers().index_at(mesh, target)).second)
+        fetchers[leader].push_back(target);
     }
     return fetchers;
   }
@@ -247,7 +265,8 @@ class Lowering {
     for (int leader = 0; leader < mesh.size(); ++leader) {
       if (fetchers[leader].empty()) continue;
       std::set<int> missing = local_members;
-      for (int member = 0; sharing.buffer(leader) >= 0 && member < sharers.count(mesh); ++member) missing.insert(member);
+      for (int member = 0; sharing.buffer(leader) >= 0 && member < sharers.count(mesh); ++member)
+        missing.insert(member);
       for (const int target : fetchers[leader]) missing.erase(sharers.index_at(mesh, target));
       for (const int member : missing) {
         const int source = sharers.moved_to(mesh, leader, member);
@@ -273,6 +292,8 @@ class Lowering {
   std::vector<int> first_argument_buffer_;
   std::vector<int> first_output_buffer_;
   std::map<std::pair<int, DeviceId>, int> workspaces_;
+  int bucket_end_ = 0;                          // The `done_before` of the reductions that were started last.
+  std::optional<backend::Step> bucket_shares_;  // Their second stage.
   Lowered result_;
 };
 

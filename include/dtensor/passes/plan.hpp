@@ -45,6 +45,9 @@ struct PlanStep {
   std::int64_t bytes = 0;
   /// For a primitive that updates its operand, when that cannot happen in place.
   bool copies_operand = false;
+  /// If not 0, a reduction that may still be travelling until the step of this index. Neighbours with one index share
+  /// their messages.
+  int done_before = 0;
 };
 
 struct PlanOutput {
@@ -115,6 +118,8 @@ struct PlanRequest {
 struct PlanTarget {
   FunctionRef<bool(const backend::Kernel&)> supports;
   const MemoryOrderPolicy& memory_order;
+  /// Whether data crosses between processes, so that every message costs time of its own.
+  bool sends_messages = false;
 };
 
 /// The order that `policy` gives a tensor, if it gives one.

@@ -64,7 +64,9 @@ class MemoryPlanner {
     for (int value = 0; value < std::ssize(head_); ++value) head_[value] = value;
     for (int index = 0; index < std::ssize(plan_.steps); ++index) {
       const PlanStep& step = plan_.steps[index];
-      for (const int input : step.inputs) last_use_[base_of(input)] = index;
+      for (const int input : step.inputs) {
+        last_use_[base_of(input)] = std::max({last_use_[base_of(input)], index, step.done_before - 1});
+      }
       if (step.kind == PlanStep::Kind::view) continue;
       for (const int output : step.outputs) born_[output] = last_use_[output] = index;
     }

@@ -1,4 +1,5 @@
 #pragma once
+#include <dtensor/passes/bucket.hpp>
 #include <dtensor/passes/fuse.hpp>
 #include <dtensor/passes/partition.hpp>
 #include <dtensor/passes/plan_memory.hpp>
@@ -31,6 +32,7 @@ DTENSOR_INLINE Plan make_plan(Graph& graph, const PlanRequest& request, const Pl
   remove_dead_steps(plan);
   fuse_epilogues(plan, target);
   remove_dead_steps(plan);
+  if (target.sends_messages) ReductionBuckets(plan).run();
   MemoryPlanner(plan, request).run();
   for (const PlanStep& step : plan.steps) {
     if (request.strict) refuse_unrequested(plan, step);

@@ -11,6 +11,8 @@
 namespace dtensor {
 namespace backend {
 
+class ProcessGroup;
+
 /// Memory on one device.
 struct Buffer {
   std::byte* data = nullptr;
@@ -53,6 +55,7 @@ struct Frame {
 
 /// Call in a catch block. Throws the exception in flight as an Error that names the op and the device.
 [[noreturn]] inline void rethrow_from_task(const Step& step, DeviceId device) {
+  device += step.first_device;
   try {
     throw;
   } catch (const Error& error) {
@@ -82,6 +85,7 @@ struct Frame {
 /// - `int memory_of(DeviceId)`: devices with one number read each other's buffers, and so hold one copy of a replica
 ///   and compute it once. By default each device has a memory of its own.
 /// - `bool is_local(DeviceId)` says whether a device is in this process. By default all are.
+/// - `backend::ProcessGroup* processes()` reaches the processes that have the other devices. Null means there are none.
 /// - `static constexpr bool host_memory = true` lets the runtime touch buffers directly, after `synchronize`.
 template <class B>
 concept Backend = requires(B& devices, DeviceId device, std::byte* address, std::size_t bytes,

@@ -21,13 +21,14 @@ class Devices {
   virtual int memory_of(DeviceId device) = 0;
   virtual bool is_local(DeviceId device) = 0;
   virtual bool has_host_memory() = 0;
+  virtual backend::ProcessGroup* processes() = 0;
 };
 
 template <Backend B>
 class DevicesOf final : public Devices {
  public:
   template <class... Extra>
-  explicit DevicesOf(const RuntimeOptions& options, const Extra&... extra) : backend(options, extra...) {}
+  explicit DevicesOf(const RuntimeOptions& options, Extra&&... extra) : backend(options, extra...) {}
 
   std::byte* allocate(DeviceId device, std::size_t bytes) override { return backend.allocate(device, bytes); }
   void deallocate(DeviceId device, std::byte* address, std::size_t bytes) override {
@@ -63,6 +64,10 @@ class DevicesOf final : public Devices {
   bool has_host_memory() override {
     if constexpr (requires { B::host_memory; }) return B::host_memory;
     return false;
+  }
+  dtensor::backend::ProcessGroup* processes() override {
+    if constexpr (requires { backend.processes(); }) return backend.processes();
+    return nullptr;
   }
 
   B backend;

@@ -2,6 +2,7 @@
 #pragma once
 #include <dtensor/passes/planner.hpp>
 #include <dtensor/runtime/plan_cache.hpp>
+#include <dtensor/runtime/process_group.hpp>
 #include <dtensor/runtime/storage.hpp>
 
 namespace dtensor::detail {
@@ -32,6 +33,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   [[nodiscard]] const RuntimeOptions& options() const { return options_; }
   [[nodiscard]] Devices& devices() const { return *devices_; }
+  /// Null unless several processes share the devices.
+  [[nodiscard]] backend::ProcessGroup* processes() const { return devices_->processes(); }
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] PlanCache& cache() { return cache_; }
   [[nodiscard]] MemoryCounters& memory() { return memory_; }

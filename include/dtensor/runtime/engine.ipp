@@ -38,7 +38,16 @@ DTENSOR_INLINE bool AnyRuntime::is_local(DeviceId device) const {
 }
 DTENSOR_INLINE Stats AnyRuntime::stats() const { return engine_->stats(); }
 DTENSOR_INLINE void AnyRuntime::reset_peak_bytes() const { engine_->memory().reset_peaks(); }
-DTENSOR_INLINE void AnyRuntime::synchronize() const { devices().synchronize(); }
+DTENSOR_INLINE int AnyRuntime::process_index() const {
+  return engine_->processes() != nullptr ? engine_->processes()->index() : 0;
+}
+DTENSOR_INLINE int AnyRuntime::process_count() const {
+  return engine_->processes() != nullptr ? engine_->processes()->count() : 1;
+}
+DTENSOR_INLINE void AnyRuntime::synchronize() const {
+  if (backend::ProcessGroup* processes = engine_->processes()) return processes->agree("synchronize");
+  devices().synchronize();
+}
 
 DTENSOR_INLINE Storage::Storage(EnginePtr engine, std::shared_ptr<const StorageSpec> spec)
     : engine_(std::move(engine)), spec_(std::move(spec)) {
@@ -138,7 +147,8 @@ DTENSOR_INLINE ExecutablePtr Engine::build(Graph& graph, const PlanRequest& requ
   }
   const auto supports = [&](const backend::Kernel& kernel) { return devices_->supports(kernel); };
   auto executable = std::make_shared<Executable>();
-  const Plan& plan = executable->plan = make_plan(graph, request, {supports, options_.memory_order});
+  const Plan& plan = executable->plan =
+      make_plan(graph, request, {supports, options_.memory_order, processes() != nullptr});
 
   SharingCache sharings(topology_);
   std::unordered_map<Fingerprint, TypePtr> types;
@@ -148,6 +158,7 @@ DTENSOR_INLINE ExecutablePtr Engine::build(Graph& graph, const PlanRequest& requ
     executable->output_types.push_back(type);
   }
   Lowered lowered = lower(plan, topology_);
+  if (processes() != nullptr) lowered.program.rendezvous = rendezvous_of(plan, graph);
   StorageSpec workspace;
   for (const Lowered::Workspace& each : lowered.workspaces) workspace.buffers.emplace_back(each.device, each.bytes);
   for (const Workspace& each : plan.workspaces) {

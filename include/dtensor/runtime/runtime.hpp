@@ -34,10 +34,13 @@ class AnyRuntime {
   [[nodiscard]] int device_count() const;
   /// Whether a device is in this process.
   [[nodiscard]] bool is_local(DeviceId device) const;
+  /// Which of the processes that share the devices this is, from 0. Under MPI, its rank.
+  [[nodiscard]] int process_index() const;
+  [[nodiscard]] int process_count() const;
   [[nodiscard]] Stats stats() const;
   /// Lowers each device's peak to what it holds now.
   void reset_peak_bytes() const;
-  /// Waits for all devices. Throws Error for a fault in work that was still queued.
+  /// Waits for all devices, those of other processes too. Throws Error for a fault in work that was still queued.
   void synchronize() const;
 
   friend const EnginePtr& engine_of(const AnyRuntime& runtime) { return runtime.engine_; }

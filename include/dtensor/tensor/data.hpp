@@ -38,6 +38,7 @@ std::vector<LocalShard> local_shards(const char* op, const AnyTensor& x, bool di
 std::vector<HostTensor> unpack(const AnyTensor& x);
 HostTensor to_host(const AnyTensor& x);
 void to_host(const AnyTensor& x, DType dtype, std::span<std::byte> out);
+std::optional<HostTensor> to_host_on(const AnyTensor& x, int process);
 
 /// Converts to a span of the shard's element type, or of bytes.
 class ShardElements {
@@ -113,6 +114,13 @@ std::vector<LocalShard> local_shards(const TensorWithLayout<B>& x) {
 template <Backend B>
 HostTensor to_host(const TensorWithLayout<B>& x) {
   return detail::to_host(x);
+}
+
+/// The whole tensor in one process, and nothing in the others, which all make this call too. Throws Error if there is
+/// no such process.
+template <Backend B>
+std::optional<HostTensor> to_host_on(const TensorWithLayout<B>& x, int process) {
+  return detail::to_host_on(x, process);
 }
 
 /// Writes the whole tensor, row-major, to a contiguous range. Throws Error unless its element type and size fit.

@@ -2,6 +2,7 @@
 #include <dtensor/graph/primitives/structure.hpp>
 #include <dtensor/tensor/data.hpp>
 #include <dtensor/tensor/trace.hpp>
+#include <set>
 
 namespace dtensor {
 
@@ -18,7 +19,8 @@ class ShardWriter {
   ShardWriter(const EnginePtr& engine, const Shape& shape, DType dtype, const Layout& layout) : state_{engine} {
     StoredType stored{dtype, shape, layout};
     checked_bytes(shape, dtype);
-    stored.order = choose_order(engine->options().memory_order, dtype, Tiling::of(layout, shape), false).value_or(stored.order);
+    stored.order =
+        choose_order(engine->options().memory_order, dtype, Tiling::of(layout, shape), false).value_or(stored.order);
     state_.type = engine->type_of(stored);
     state_.storage = engine->allocate(state_.type);
     is_direct_ = engine->devices().has_host_memory() && stored.order.is_row_major();
@@ -105,7 +107,8 @@ DTENSOR_INLINE AnyTensor distribute(const char* op, const EnginePtr& engine, con
 inline Shape packed_shape(std::span<const HostTensor> parts, const Layout& layout) {
   const Mesh& mesh = layout.mesh();
   if (std::ssize(parts) != mesh.size()) {
-    throw Error("mesh {{{}}} has {} devices, but {} parts were given. Give one for each.", mesh, mesh.size(), parts.size());
+    throw Error("mesh {{{}}} has {} devices, but {} parts were given. Give one for each.", mesh, mesh.size(),
+                parts.size());
   }
   for (const HostTensor& part : parts) {
     require_rank(layout, part.shape());
@@ -140,8 +143,9 @@ DTENSOR_INLINE AnyTensor pack(const EnginePtr& engine, std::span<const HostTenso
   for (int position = 0; position < layout.mesh().size(); ++position) {
     const int first = replicas.moved_to(layout.mesh(), position, 0);
     if (first != position && parts[position] != parts[first]) {
-      throw Error("parts {} and {} are replicas under {}, but differ. Make them equal, or split or sum along that axis.",
-                  first, position, describe(layout));
+      throw Error(
+          "parts {} and {} are replicas under {}, but differ. Make them equal, or split or sum along that axis.", first,
+          position, describe(layout));
     }
   }
   for (std::size_t i = 0; i < writer.shards().size(); ++i) {
@@ -191,36 +195,142 @@ DTENSOR_INLINE std::vector<LocalShard> local_shards(const char* op, const AnyTen
   return shards;
 }
 
-inline void require_all_local(const char* op, const AnyTensor& x) {
-  if (std::ssize(stored_state(op, x).type->sharing->local_positions()) != x.mesh().size()) {
-    throw Error(ErrorCode::failed_precondition, "{}: not all of {} is in this process. Use local_shards.", op, to_string(x));
+/// Stands for the process that is to read a tensor, when all are.
+inline constexpr int every_process = -1;
+
+/// Whether each process has a replica of every shard, and so can read the tensor on its own.
+inline bool is_whole_everywhere(const Tiling& tiling, const backend::ProcessGroup& processes) {
+  const AxisList distinct = AxisList::of(tiling.split_axes() | tiling.partial);
+  std::set<std::pair<int, int>> held;
+  for (int position = 0; position < tiling.mesh.size(); ++position) {
+    held.emplace(processes.process_of(tiling.mesh.devices()[position]), distinct.index_at(tiling.mesh, position));
+  }
+  return std::ssize(held) == std::int64_t{distinct.count(tiling.mesh)} * processes.count();
+}
+
+/// The positions that stand for the distinct shards, in mesh order.
+inline std::vector<int> first_replicas(const Tiling& tiling) {
+  const AxisList replicas = AxisList::of(tiling.replica_axes());
+  std::vector<int> positions;
+  for (int position = 0; position < tiling.mesh.size(); ++position) {
+    if (replicas.index_at(tiling.mesh, position) == 0) positions.push_back(position);
+  }
+  return positions;
+}
+
+/// Takes a position of `first_replicas` and its row-major elements.
+using ShardReader = FunctionRef<void(int, std::span<const std::byte>)>;
+
+inline void read_across_processes(const char* op, const AnyTensor& x, int reader, ShardReader take) {
+  const Tiling& tiling = state_of(x).type->tiling;
+  backend::ProcessGroup& processes = *engine_of(x)->processes();
+  std::string call = fmt::format("{}: {}", op, to_string(x));
+  if (reader != every_process) call += fmt::format(", to process {}", reader);
+  processes.agree(call);  // A fault is thrown in every process, before reading throws it in one.
+
+  const std::vector<LocalShard> shards = local_shards(op, x, true);
+  std::vector<std::byte> joined;
+  for (std::size_t i = 0; shards.size() > 1 && i < shards.size(); ++i) {
+    joined.insert(joined.end(), shards[i].data.bytes().begin(), shards[i].data.bytes().end());
+  }
+  const std::span<const std::byte> own = shards.size() == 1 ? shards[0].data.bytes() : joined;
+  std::vector<std::span<const std::byte>> outgoing(processes.count());
+  for (int process = 0; process < processes.count(); ++process) {
+    if (process != processes.index() && (reader == every_process || reader == process)) outgoing[process] = own;
+  }
+  const std::vector<backend::ProcessGroup::Bytes> arrived = processes.exchange(call, outgoing);
+  if (reader != every_process && reader != processes.index()) return;
+
+  std::vector<std::span<const std::byte>> unread(arrived.begin(), arrived.end());
+  unread[processes.index()] = own;
+  for (const int position : first_replicas(tiling)) {
+    std::span<const std::byte>& from = unread[processes.process_of(tiling.mesh.devices()[position])];
+    const std::size_t bytes = tiling.box_at(position).elements() * size_of(tiling.stored(x.dtype()));
+    take(position, from.first(bytes));
+    from = from.subspan(bytes);
+  }
+}
+
+/// Hands every distinct shard to `take`, in the process `reader` at least.
+inline void read_shards(const char* op, const AnyTensor& x, int reader, ShardReader take) {
+  const TensorState& state = stored_state(op, x);
+  const Tiling& tiling = state.type->tiling;
+  const Sharing& sharing = *state.type->sharing;
+  const backend::ProcessGroup* processes = state.engine->processes();
+  if (processes != nullptr && !is_whole_everywhere(tiling, *processes))
+    return read_across_processes(op, x, reader, take);
+  state.engine->devices().synchronize();
+  const AxisList replicas = AxisList::of(tiling.replica_axes());
+  std::set<int> taken;
+  for (const int position : sharing.local_leaders()) {
+    const int first = replicas.moved_to(tiling.mesh, position, 0);
+    if (taken.insert(first).second) take(first, read_shard(state, sharing.buffer(position)).bytes());
+  }
+}
+
+inline void require_data(const char* op, const AnyTensor& x) {
+  const TensorState& state = stored_state(op, x);
+  if (state.engine->processes() == nullptr && std::ssize(state.type->sharing->local_positions()) != x.mesh().size()) {
+    throw Error(ErrorCode::failed_precondition, "{}: not all of {} is in this process. Use local_shards.", op,
+                to_string(x));
   }
 }
 
 DTENSOR_INLINE std::vector<HostTensor> unpack(const AnyTensor& x) {
-  require_all_local("unpack", x);
+  require_data("unpack", x);
   std::vector<HostTensor> parts;
-  for (LocalShard& shard : local_shards("unpack", x, false)) parts.push_back(std::move(shard.data));
+  if (engine_of(x)->processes() == nullptr) {
+    for (LocalShard& shard : local_shards("unpack", x, false)) parts.push_back(std::move(shard.data));
+    return parts;
+  }
+  const Tiling& tiling = state_of(x).type->tiling;
+  const AxisList replicas = AxisList::of(tiling.replica_axes());
+  parts.resize(tiling.mesh.size());
+  read_shards("unpack", x, every_process, [&](int position, std::span<const std::byte> bytes) {
+    const HostTensor part =
+        HostTensor::generate(tiling.box_at(position).shape(), tiling.stored(x.dtype()),
+                             [&](std::span<std::byte> to) { std::copy(bytes.begin(), bytes.end(), to.begin()); });
+    for (int i = 0; i < replicas.count(tiling.mesh); ++i) parts[replicas.moved_to(tiling.mesh, position, i)] = part;
+  });
   return parts;
 }
 
+/// `out` is null in a process that only sends.
+inline void read_whole(const char* op, const AnyTensor& x, int reader, std::byte* out) {
+  const TraceScope eager(nullptr);
+  const AnyTensor combined =
+      x.layout().is_partial() ? apply<AnyTensor>({"relayout", {}}, build::relayout, x, x.layout().partial({})) : x;
+  read_shards(op, combined, reader, [&](int position, std::span<const std::byte> bytes) {
+    const Box box = state_of(combined).type->tiling.box_at(position);
+    if (out != nullptr) copy_overlap(size_of(x.dtype()), box, bytes.data(), Box::whole(x.shape()), out);
+  });
+}
+
 DTENSOR_INLINE void to_host(const AnyTensor& x, DType dtype, std::span<std::byte> out) {
-  require_all_local("to_host", x);
+  require_data("to_host", x);
   if (dtype != x.dtype() || std::ssize(out) != x.shape().elements() * size_of(dtype)) {
     throw Error("to_host: the tensor is {}{}, but the range holds {} of {}. Make its type and size match.", x.dtype(),
                 x.shape(), std::ssize(out) / size_of(dtype), dtype);
   }
-  const TraceScope eager(nullptr);
-  const AnyTensor combined =
-      x.layout().is_partial() ? apply<AnyTensor>({"relayout", {}}, build::relayout, x, x.layout().partial({})) : x;
-  for (const LocalShard& shard : local_shards("to_host", combined, true)) {
-    copy_overlap(size_of(dtype), shard.box, shard.data.bytes().data(), Box::whole(x.shape()), out.data());
-  }
+  read_whole("to_host", x, every_process, out.data());
 }
 
 DTENSOR_INLINE HostTensor to_host(const AnyTensor& x) {
-  require_all_local("to_host", x);
+  require_data("to_host", x);
   return HostTensor::generate(x.shape(), x.dtype(), [&](std::span<std::byte> out) { to_host(x, x.dtype(), out); });
+}
+
+DTENSOR_INLINE std::optional<HostTensor> to_host_on(const AnyTensor& x, int process) {
+  require_data("to_host_on", x);
+  const AnyRuntime runtime(engine_of(x));
+  if (process < 0 || process >= runtime.process_count()) {
+    throw Error(ErrorCode::out_of_range, "to_host_on: there is no process {}. Use 0 to {}.", process,
+                runtime.process_count() - 1);
+  }
+  const auto read = [&](std::span<std::byte> out) { read_whole("to_host_on", x, process, out.data()); };
+  if (process == runtime.process_index()) return HostTensor::generate(x.shape(), x.dtype(), read);
+  read({});
+  return std::nullopt;
 }
 
 }  // namespace detail

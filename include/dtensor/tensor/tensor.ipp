@@ -75,7 +75,8 @@ DTENSOR_INLINE std::optional<HostTensor> AnyTensor::const_value() const {
   if (state().known && state_->known->value) return state_->known->value;
   if (!is_traced()) {
     const std::vector<bool>& local = state_->engine->topology().local;
-    const bool has_data = state_->storage && std::find(local.begin(), local.end(), true) != local.end();
+    const bool has_data = state_->storage && (state_->engine->processes() != nullptr ||
+                                              std::find(local.begin(), local.end(), true) != local.end());
     return has_data && can_be_const(state_->type->stored) ? std::optional(to_host(*this)) : std::nullopt;
   }
   Trace* trace = Trace::active(state_->engine);

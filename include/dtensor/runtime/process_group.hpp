@@ -1,0 +1,41 @@
+// The processes that share a runtime, as the host sees them.
+#pragma once
+#include <cstddef>
+#include <dtensor/sharding/mesh.hpp>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dtensor::backend {
+
+/// Offered by a backend whose devices lie in several processes. Every process calls `agree` and `exchange` in the same
+/// order, from one thread at a time. Their `call` says what is being done, on what. Both throw Error in every process
+/// if the calls differ, if a process is late or lost, or if earlier work failed in any of them.
+class ProcessGroup {
+ public:
+  using Bytes = std::vector<std::byte>;
+
+  virtual ~ProcessGroup() = default;
+
+  /// This process's number, from 0.
+  [[nodiscard]] virtual int index() const = 0;
+  [[nodiscard]] virtual int count() const = 0;
+  [[nodiscard]] virtual int process_of(DeviceId device) const = 0;
+
+  /// Waits for the work of this process's devices, and then for every process.
+  virtual void agree(std::string_view call) = 0;
+  /// Agrees, and sends `outgoing[p]` to each process p. Returns what each one sent here, whatever its size.
+  virtual std::vector<Bytes> exchange(std::string_view call, std::span<const std::span<const std::byte>> outgoing) = 0;
+
+  /// The `text` of every process.
+  std::vector<std::string> all_gather(std::string_view call, std::string_view text) {
+    std::vector<std::string> texts;
+    for (const Bytes& each : exchange(call, std::vector(count(), std::as_bytes(std::span(text))))) {
+      texts.emplace_back(reinterpret_cast<const char*>(each.data()), each.size());
+    }
+    return texts;
+  }
+};
+
+}  // namespace dtensor::backend
