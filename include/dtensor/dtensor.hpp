@@ -24,6 +24,9 @@
 #include <dtensor/tensor/resource.hpp>
 #include <dtensor/tensor/scopes.hpp>
 #include <dtensor/tensor/tree.hpp>
+#include <dtensor/train/gradients.hpp>
+#include <dtensor/train/optimizer.hpp>
+#include <dtensor/train/pipeline.hpp>
 
 #ifndef DTENSOR_COMPILED
 #include <dtensor/definitions.hpp>

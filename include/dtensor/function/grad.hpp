@@ -25,8 +25,7 @@ struct Linearized {
 };
 
 Linearized linearize(const AnyTensors& primals, TreeFunction forward);
-/// Unless `settle`, gradients stay as the backward pass leaves them, so that several can be added before one reduction.
-AnyTensors run_pullback(const PullbackState& state, const AnyTensors& output_gradients, bool settle = true);
+AnyTensors run_pullback(const PullbackState& state, const AnyTensors& output_gradients);
 
 /// A mark in the trace of this thread, from which `rematerialize` counts. -1 outside a trace.
 int trace_position();

@@ -1,51 +1,13 @@
 #pragma once
-#include <dtensor/function/grad.hpp>
-#include <dtensor/graph/gradient.hpp>
-#include <dtensor/graph/primitives/shape.hpp>
-#include <dtensor/graph/primitives/structure.hpp>
-#include <dtensor/tensor/traced_call.hpp>
+#include <dtensor/function/forward_pass.hpp>
 
 namespace dtensor::detail {
 
-struct ForwardPass {
-  std::vector<ValueId> inputs;
-  std::vector<ValueId> outputs;
-};
-
-inline Values values_in(Graph& graph, const std::vector<ValueId>& ids) {
-  Values values;
-  for (const ValueId id : ids) values.push_back(graph.value(id));
-  return values;
-}
-
-inline const EnginePtr& engine_of_primals(const char* op, const AnyTensors& primals) {
-  if (primals.empty()) throw Error("{}: the first argument holds no tensor. Pass tensors, or read variables first.", op);
-  return engine_of(primals[0]);
-}
-
-inline ForwardPass trace_forward(Trace& trace, const AnyTensors& primals, TreeFunction forward) {
-  ForwardPass pass;
-  AnyTensors inputs;
-  for (const AnyTensor& primal : primals) {
-    const Value input = build::fresh(trace.placed(trace.value_of(primal)));
-    pass.inputs.push_back(input.id());
-    inputs.push_back(trace.wrap(input));
-  }
-  ++trace.graph.origin.phase;
-  for (const AnyTensor& output : forward(inputs)) pass.outputs.push_back(trace.value_of(output).id());
-  return pass;
-}
-
-inline Values trace_backward(Graph& graph, const ForwardPass& pass, ValueSpan output_gradients, bool settle) {
+inline Values trace_backward(Graph& graph, const ForwardPass& pass, ValueSpan output_gradients) {
   ++graph.origin.phase;
   const Values inputs = values_in(graph, pass.inputs);
   Values gradients = pull_back(inputs, values_in(graph, pass.outputs), output_gradients);
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (gradients[i]) graph.origin.site = graph.node(graph.producer(gradients[i].id())).origin.site;
-    graph.origin.op = "grad";
-    if (!gradients[i]) gradients[i] = build::zeros_like(inputs[i]);
-    if (settle) gradients[i] = build::relayout_like(gradients[i], inputs[i]);
-  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) gradients[i] = settled_gradient(gradients[i], inputs[i]);
   ++graph.origin.phase;
   return gradients;
 }
@@ -56,15 +18,12 @@ DTENSOR_INLINE Differentiated differentiate(const char* op, const AnyTensors& pr
   Graph& graph = scope.trace().graph;
   const ForwardPass pass = trace_forward(scope.trace(), primals, forward);
   Values values = values_in(graph, pass.outputs);
-  if (values.empty() || values[0].rank() != 0 || !is_float(values[0].dtype())) {
-    throw Error("{}: the function returns {}, but a gradient needs a float of rank 0. Reduce it with sum, or use vjp.", op,
-                values.empty() ? "no tensor" : fmt::format("{}{}", values[0].dtype(), values[0].shape()));
-  }
+  require_loss(op, values);
   Values seeds(values.size());
   seeds[0] = build::constant(graph, 1, values[0].dtype());
   if (!keep_outputs) values.clear();
   const auto outputs = std::ssize(values);
-  for (const Value& gradient : trace_backward(graph, pass, seeds, true)) values.push_back(gradient);
+  for (const Value& gradient : trace_backward(graph, pass, seeds)) values.push_back(gradient);
   const AnyTensors all = scope.finish(values);
   return {{all.begin(), all.begin() + outputs}, {all.begin() + outputs, all.end()}};
 }
@@ -106,12 +65,12 @@ inline Values checked_gradients(const char* op, Trace& trace, ValueSpan values, 
   return checked;
 }
 
-DTENSOR_INLINE AnyTensors run_pullback(const PullbackState& state, const AnyTensors& output_gradients, bool settle) {
+DTENSOR_INLINE AnyTensors run_pullback(const PullbackState& state, const AnyTensors& output_gradients) {
   TransformScope scope = state.ended ? TransformScope(*state.ended) : TransformScope(engine_of(state.witness));
   Trace& trace = scope.trace();
   trace.value_of(state.witness);  // Throws if the pullback has left its function.
   const Values seeds = checked_gradients("vjp", trace, values_in(trace.graph, state.pass.outputs), output_gradients);
-  return scope.finish(trace_backward(trace.graph, state.pass, seeds, settle));
+  return scope.finish(trace_backward(trace.graph, state.pass, seeds));
 }
 
 DTENSOR_INLINE int trace_position() { return current_trace() == nullptr ? -1 : current_trace()->graph.node_count(); }

@@ -155,11 +155,18 @@ class Propagator {
     const Shape& shape = graph_.type(node.first_result).shape;
     if (relayout.layout) return Tiling::of(*relayout.layout, shape);
     const ValueId reference = resolve(node.operands[1]);
-    if (nodes_[graph_.producer(reference)].done) return Tiling::of(tiling_of(reference).settled().layout(), shape);
-    if (const auto* argument = graph_.made_by<Argument>(reference)) {
-      return Tiling::of(argument->type.layout, shape).settled();
+    const auto is_placed = [&](ValueId value) { return nodes_[graph_.producer(value)].done; };
+    const std::optional<Layout> model =
+        is_placed(reference) ? tiling_of(reference).layout() : known_layout(graph_.value(reference));
+    if (!model) return std::nullopt;
+    Tiling target = Tiling::of(layout_on(*graph_.mesh(node.first_result), *model), shape);
+    const ValueId operand = resolve(node.operands[0]);
+    if (relayout.likeness == Likeness::keeping_addends && is_placed(operand)) {
+      const Tiling& held = tiling_of(operand);
+      const bool are_addends = held.mesh == target.mesh && held.reduction == backend::Reduction::sum;
+      if (are_addends) target.partial = held.partial & ~target.split_axes();
     }
-    return std::nullopt;
+    return target;
   }
 
   void pass_hint_back(NodeId id) {
@@ -341,6 +348,11 @@ class Propagator {
         const Split better = solver_.solve(problem, solved.split);
         if (!request_.strict || solver_.operand_bytes(problem, better) == 0) {
           apply(problem, solved.split = better, placed);
+        }
+      }
+      if (const auto* relayout = primitive_as<Relayout>(placed.id); relayout && relayout->likeness == Likeness::loose) {
+        if (needs[first].size() == 1 && needs[first][0] == needs[first][0].settled()) {
+          placed.needs = placed.results = needs[first];
         }
       }
       for (std::size_t i = 0; used && i < placed.operands.size(); ++i) need(placed.operands[i], placed.needs[i]);

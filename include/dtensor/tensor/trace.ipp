@@ -77,9 +77,9 @@ DTENSOR_INLINE AnyTensor Trace::wrap(Value value, std::shared_ptr<const KnownVal
   const auto* relayout = graph.made_by<Relayout>(source);
   if (const auto* argument = graph.made_by<Argument>(source)) {
     state.type = type_of(inputs[argument->index]);
-  } else if (relayout != nullptr && relayout->layout) {
+  } else if (const std::optional<Layout> layout = relayout != nullptr ? known_layout(value) : std::nullopt) {
     // Only the layout is ever asked of it, so the rest of the type is not worked out.
-    const StoredType stored{value.dtype(), value.shape(), *relayout->layout, relayout->order.value_or(MemoryOrder()),
+    const StoredType stored{value.dtype(), value.shape(), *layout, relayout->order.value_or(MemoryOrder()),
                             value.type().sparse_rank};
     state.type = std::make_shared<const TensorType>(
         TensorType{stored, Tiling::of(stored.layout, stored.shape), nullptr, {}, fingerprint_of(stored)});

@@ -32,25 +32,43 @@ struct Argument final : Primitive {
   StoredType type;
 };
 
-/// Operand 0 in `layout`, or without one, laid out as operand 1 is.
+/// How closely a relayout follows its reference.
+enum class Likeness : std::uint8_t {
+  exact,
+  loose,           ///< If all its users need one other tiling, it goes straight there.
+  keeping_addends  ///< Sums stay partial along the axes that split nothing.
+};
+
+/// Operand 0 in `layout`, or without one, split as operand 1 is by those axes that the result's mesh has.
 struct Relayout final : Primitive {
-  explicit Relayout(std::optional<Layout> target, std::optional<MemoryOrder> memory_order = std::nullopt) : layout(std::move(target)), order(std::move(memory_order)) {}
+  explicit Relayout(std::optional<Layout> target, std::optional<MemoryOrder> memory_order = std::nullopt)
+      : layout(std::move(target)), order(std::move(memory_order)) {}
+  explicit Relayout(Likeness how) : likeness(how) {}
 
   [[nodiscard]] std::string_view name() const override { return "relayout"; }
-  void hash(Hasher& hasher) const override { hasher.add(layout, order); }
+  void hash(Hasher& hasher) const override { hasher.add(layout, order, likeness); }
   [[nodiscard]] ValueTypes infer(ValueSpan operands) const override;
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override;
 
   std::optional<Layout> layout;
   /// The order in which the result is stored, if that matters.
   std::optional<MemoryOrder> order;
+  Likeness likeness = Likeness::exact;
 };
+
+/// The combined layout with the splits of `layout`, by those of its axes that `mesh` has.
+Layout layout_on(const Mesh& mesh, const Layout& layout);
+/// The layout of `x`, if that is settled before planning: for arguments, and for relayouts that follow from them.
+std::optional<Layout> known_layout(Value x);
 
 /// Which of the call's scalars `primitive` is, if it is one.
 std::optional<int> parameter_index(const Primitive& primitive);
 
 namespace build {
 Value argument(Graph& graph, int index, const StoredType& type);
+Value relayout_like(Value x, Value reference, Likeness likeness);
+/// `x` on `mesh`, split by the axes of the same names.
+Value move_to_mesh(Value x, const Mesh& mesh);
 }  // namespace build
 
 }  // namespace dtensor::detail

@@ -17,6 +17,37 @@ DTENSOR_INLINE Values Relayout::vjp(const Call& call, const Backward& backward) 
   return gradients;
 }
 
+DTENSOR_INLINE Layout layout_on(const Mesh& mesh, const Layout& layout) {
+  if (mesh == layout.mesh() && !layout.is_partial()) return layout;
+  std::vector<AxisNames> dims = layout.dims();
+  for (AxisNames& axes : dims) std::erase_if(axes, [&](const std::string& axis) { return !mesh.has_axis(axis); });
+  return {mesh, std::move(dims)};
+}
+
+DTENSOR_INLINE std::optional<Layout> known_layout(Value x) {
+  const Graph& graph = x.graph();
+  std::vector<Mesh> meshes;  // Of the relayouts that follow a reference, last first.
+  std::optional<Layout> layout;
+  for (ValueId source = x.id(); !layout;) {
+    const Node& node = graph.node(graph.producer(source));
+    const auto* relayout = graph.made_by<Relayout>(source);
+    if (is_identity(*node.primitive)) {
+      source = node.operands[source - node.first_result];
+    } else if (const auto* argument = graph.made_by<Argument>(source)) {
+      layout = argument->type.layout;
+    } else if (relayout == nullptr || relayout->likeness == Likeness::keeping_addends) {
+      return std::nullopt;
+    } else if (relayout->layout) {
+      layout = relayout->layout;
+    } else {
+      meshes.push_back(*graph.mesh(source));
+      source = node.operands[1];
+    }
+  }
+  for (; !meshes.empty(); meshes.pop_back()) layout = layout_on(meshes.back(), *layout);
+  return layout;
+}
+
 /// A value that each device computes from positions and numbers alone.
 struct Generate final : Primitive {
   Generate(backend::ScalarOp source, Scalar number, ValueType result, Shape index_weights = {})
@@ -112,13 +143,20 @@ DTENSOR_INLINE Value reorder(Value x, const Layout& layout, const MemoryOrder& o
   return emit(Relayout(layout, MemoryOrder(order.major_to_minor(x.rank()))), {relayout(x, layout)});
 }
 
-DTENSOR_INLINE Value relayout_like(Value x, Value reference) {
+DTENSOR_INLINE Value relayout_like(Value x, Value reference) { return relayout_like(x, reference, Likeness::exact); }
+
+DTENSOR_INLINE Value move_to_mesh(Value x, const Mesh& mesh) {
+  if (x.graph().mesh(x.id()).value_or(mesh) == mesh) return x;
+  return emit(Relayout(Likeness::exact), {x, x}, {.mesh = mesh});
+}
+
+DTENSOR_INLINE Value relayout_like(Value x, Value reference, Likeness likeness) {
   if (x.rank() != reference.rank()) {
     throw Error("shapes {} and {} differ in rank, so one cannot be laid out like the other.", x.shape(),
                 reference.shape());
   }
   const std::optional<Mesh>& mesh = reference.graph().mesh(reference.id());
-  return mesh ? emit(Relayout(std::nullopt), {x, reference}, {.mesh = mesh}) : x;
+  return mesh ? emit(Relayout(likeness), {x, reference}, {.mesh = mesh}) : x;
 }
 
 DTENSOR_INLINE Value stop_gradient(Value x) { return emit(StopGradient(), {x}); }

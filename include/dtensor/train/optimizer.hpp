@@ -1,0 +1,123 @@
+// Parameters in variables, with what an update rule keeps beside them.
+#pragma once
+#include <dtensor/function/grad.hpp>
+#include <dtensor/train/update_rules.hpp>
+#include <map>
+
+namespace dtensor {
+
+struct OptimizerOptions {
+  /// Slots are split like their parameter, and then further over those of these mesh axes along which it is
+  /// replicated. Each device then updates its part alone, and the new parameter is gathered.
+  AxisNames state_axes{};
+  /// Which parameters have weight decay, by path and shape; by default all.
+  std::function<bool(std::string_view path, const Shape& shape)> decays{};
+};
+
+/// The variables of an optimizer, as a tree to save and to restore into. Names do not depend on layouts.
+template <Backend B>
+struct OptimizerState {
+  using ByPath = std::map<std::string, ResourceWithLayout<B>>;
+
+  ByPath parameters;
+  /// By the slot's name.
+  std::map<std::string, ByPath> slots;
+  /// An i64 of rank 0: the updates so far.
+  ResourceWithLayout<B> updates;
+
+  auto fields() { return std::tie(parameters, slots, updates); }
+  static constexpr const char* field_names[] = {"parameters", "slots", "updates"};
+};
+
+namespace detail {
+
+struct FunctionState;
+
+/// What every optimizer is, whatever its backend and tree.
+class AnyOptimizer {
+ public:
+  /// Updates every parameter and slot, in one pass over each, and in place unless a tensor that was read from it is
+  /// still alive. `gradients` is a tree with the parameters' paths and shapes. `learning_rate` is a number or a tensor
+  /// of rank 0, and a new one builds no plan; in a compiled function make it an argument, since captures are frozen.
+  /// Throws Error, and changes nothing, if the gradients do not fit, or for a number that is negative or not finite.
+  template <class Gradients>
+  void update(const Gradients& gradients, Operand learning_rate, Site site = {}) const {
+    apply(named_leaves(walk_of(gradients)), learning_rate, site);
+  }
+
+  [[nodiscard]] const UpdateRule& rule() const { return rule_; }
+
+  friend std::string to_string(const AnyOptimizer& optimizer) {
+    return fmt::format("{} on {} parameters", optimizer.rule_, optimizer.entries_.size());
+  }
+
+ protected:
+  struct Entry {
+    std::string path;
+    AnyVariable parameter;
+    /// Whether the tree held a tensor here, and not the variable itself.
+    bool was_tensor = false;
+    bool decays = true;
+    std::vector<AnyVariable> slots{};
+  };
+
+  AnyOptimizer(TreeWalk parameters, const UpdateRule& rule, const OptimizerOptions& options);
+
+  /// The present values of the parameters that were given as tensors.
+  [[nodiscard]] AnyTensors read_tensors() const;
+
+  UpdateRule rule_;
+  std::vector<Entry> entries_;
+  AnyVariable updates_;
+
+ private:
+  static std::vector<Entry> make_entries(TreeWalk parameters, const UpdateRule& rule, const OptimizerOptions& options);
+  void apply(const std::vector<NamedLeaf>& gradients, Operand learning_rate, Site site) const;
+  void trace_update(std::span<const AnyTensor> operands, Site site) const;
+
+  std::shared_ptr<FunctionState> function_;
+};
+
+/// Empties the tensors of a tree but marks their places, so that it can be filled again and holds no data meanwhile.
+void hollow_out(TreeWalk tree);
+
+}  // namespace detail
+
+/// Trains a tree of parameters, which may lie on several meshes. It is a handle: copies share the variables.
+template <Backend B, class Parameters>
+class Optimizer : public detail::AnyOptimizer {
+ public:
+  using backend_type = B;
+
+  /// Each tensor of `parameters` is the first value of a new variable, and each variable is updated itself. Those that
+  /// are not floats never change. Throws Error if there are none, for a setting out of range, and in a traced function.
+  Optimizer(const Runtime<B>& /*runtime*/, Parameters parameters, const UpdateRule& rule,
+            const OptimizerOptions& options = {})
+      : AnyOptimizer(detail::walk_of(parameters), rule, options), structure_(std::move(parameters)) {
+    detail::hollow_out(detail::walk_of(structure_));
+  }
+
+  /// The tree, with the present values.
+  [[nodiscard]] Parameters parameters() const { return detail::with_tensors(structure_, read_tensors()); }
+
+  [[nodiscard]] OptimizerState<B> state() const {
+    using Variable = ResourceWithLayout<B>;
+    OptimizerState<B> all{{}, {}, Variable(updates_)};
+    const std::vector<std::string_view> names = detail::slot_names(rule_);
+    for (const Entry& entry : entries_) {
+      all.parameters.emplace(entry.path, Variable(entry.parameter));
+      for (std::size_t i = 0; i < entry.slots.size(); ++i) {
+        all.slots[std::string(names[i])].emplace(entry.path, Variable(entry.slots[i]));
+      }
+    }
+    return all;
+  }
+
+ private:
+  Parameters structure_;
+};
+
+}  // namespace dtensor
+
+template <dtensor::Backend B, class Parameters>
+struct fmt::formatter<dtensor::Optimizer<B, Parameters>> : dtensor::detail::TextFormatter {};

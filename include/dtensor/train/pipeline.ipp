@@ -1,0 +1,149 @@
+#pragma once
+#include <dtensor/function/forward_pass.hpp>
+#include <dtensor/graph/primitives/elementwise.hpp>
+#include <dtensor/train/pipeline.hpp>
+
+namespace dtensor::detail {
+
+struct StagePass {
+  int stage;
+  int microbatch;
+  bool backward;
+};
+
+/// Rounds of passes that can run at once, each as early as its inputs and the schedule allow.
+inline std::vector<std::vector<StagePass>> schedule_rounds(PipelineSchedule schedule, int stages, int microbatches) {
+  std::vector<int> forwards(stages);
+  std::vector<int> backwards(stages);
+  std::vector<std::vector<StagePass>> rounds;
+  while (backwards[0] < microbatches) {
+    std::vector<StagePass>& round = rounds.emplace_back();
+    for (int stage = 0; stage < stages; ++stage) {
+      const int in_flight = schedule == PipelineSchedule::gpipe ? microbatches : stages - stage;
+      const bool backward = forwards[stage] == std::min(microbatches, backwards[stage] + in_flight);
+      const int next = backward ? backwards[stage] : forwards[stage];
+      const int arrived = backward ? (stage + 1 < stages ? backwards[stage + 1] : forwards[stage])
+                                   : (stage > 0 ? forwards[stage - 1] : microbatches);
+      if (next < arrived) round.push_back({stage, next, backward});
+    }
+    for (const StagePass& pass : round) ++(pass.backward ? backwards : forwards)[pass.stage];
+  }
+  return rounds;
+}
+
+/// Traces the passes in the order in which they are to run.
+class PipelineTracer {
+ public:
+  PipelineTracer(const Pipeline& pipeline, Trace& trace, const AnyTensors& parameters,
+                 const std::vector<AnyTensors>& microbatches, StageFunction run_stage)
+      : pipeline_(pipeline),
+        trace_(trace),
+        parameters_(parameters),
+        run_stage_(run_stage),
+        stages_(std::max(1, static_cast<int>(pipeline.stages.size()))),
+        count_(static_cast<int>(microbatches.size())),
+        totals_(stages_, Values(parameters.size())) {
+    for (const AnyTensors& tensors : microbatches) microbatches_.push_back({trace.values_of(tensors)});
+  }
+
+  /// The mean loss, and then the gradients.
+  Values run() && {
+    for (const std::vector<StagePass>& round : schedule_rounds(pipeline_.schedule, stages_, count_)) {
+      // All that crosses between stages goes first, so that no stage waits for another in the middle of a round.
+      trace_.begin_op("copy_to_mesh", pipeline_.site);
+      for (const StagePass& pass : round) receive(pass);
+      for (const StagePass& pass : round) pass.backward ? run_backward(pass) : run_forward(pass);
+    }
+    trace_.begin_op(pipeline_.op, pipeline_.site);
+    Values results{build::astype(loss_ / count_, loss_dtype_)};
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      const Value parameter = trace_.placed(trace_.value_of(parameters_[i]));
+      Value total;
+      for (const Values& totals : totals_) {
+        if (totals[i]) total = total ? total + totals[i] : totals[i];
+      }
+      results.push_back(settled_gradient(total, parameter));
+    }
+    return results;
+  }
+
+ private:
+  struct Microbatch {
+    /// What its last pass gave: activations, or their gradients.
+    Values carried;
+    /// The forward passes whose backward passes are still to come.
+    std::vector<ForwardPass> passes{};
+  };
+
+  void receive(const StagePass& pass) {
+    if (pipeline_.stages.empty()) return;
+    auto& [carried, passes] = microbatches_[pass.microbatch];
+    for (std::size_t i = 0; i < carried.size(); ++i) {
+      if (!carried[i]) continue;
+      carried[i] = pass.backward ? build::relayout_like(carried[i], trace_.graph.value(passes.back().outputs[i]))
+                                 : build::move_to_mesh(carried[i], pipeline_.stages[pass.stage]);
+    }
+  }
+
+  void run_forward(const StagePass& pass) {
+    auto& [carried, passes] = microbatches_[pass.microbatch];
+    const AnyTensors inputs = trace_.wrap_all(carried);
+    AnyTensors primals = parameters_;
+    if (pass.stage > 0) primals.insert(primals.end(), inputs.begin(), inputs.end());
+    passes.push_back(trace_forward(trace_, primals, [&](std::span<const AnyTensor> leaves) {
+      return run_stage_(pass.stage, pass.microbatch, leaves.first(parameters_.size()),
+                        pass.stage > 0 ? leaves.subspan(parameters_.size()) : inputs);
+    }));
+    carried = values_in(trace_.graph, passes.back().outputs);
+    if (pass.stage + 1 < stages_) return;
+
+    require_loss(pipeline_.op, carried);
+    trace_.begin_op(pipeline_.op, pipeline_.site);
+    loss_dtype_ = carried[0].dtype();
+    loss_ = loss_ ? loss_ + build::widen(carried[0]) : build::widen(carried[0]);
+    carried = {build::constant(trace_.graph, 1.0 / count_, loss_dtype_)};
+  }
+
+  void run_backward(const StagePass& pass) {
+    auto& [carried, passes] = microbatches_[pass.microbatch];
+    Values& totals = totals_[pass.stage];
+    const Values inputs = values_in(trace_.graph, passes.back().inputs);
+    Values outputs = values_in(trace_.graph, passes.back().outputs);
+    passes.pop_back();
+    // With the totals as the parameters' first gradients, each new term is added as soon as it exists.
+    outputs.insert(outputs.end(), inputs.begin(), inputs.begin() + std::ssize(totals));
+    carried.insert(carried.end(), totals.begin(), totals.end());
+    ++trace_.graph.origin.phase;
+    const Values found = pull_back(inputs, outputs, carried);
+    trace_.begin_op(pipeline_.op, pipeline_.site);
+    for (std::size_t i = 0; i < totals.size(); ++i) {
+      if (found[i]) totals[i] = build::relayout_like(found[i], inputs[i], Likeness::keeping_addends);
+    }
+    carried.assign(found.begin() + std::ssize(totals), found.end());
+    ++trace_.graph.origin.phase;
+  }
+
+  const Pipeline& pipeline_;
+  Trace& trace_;
+  const AnyTensors& parameters_;
+  StageFunction run_stage_;
+  int stages_;
+  int count_;
+  /// By stage and parameter, so that the order of a sum does not depend on the schedule. Null for zero.
+  std::vector<Values> totals_;
+  std::vector<Microbatch> microbatches_;
+  Value loss_;
+  DType loss_dtype_ = DType::f32;
+};
+
+DTENSOR_INLINE Differentiated run_pipeline(const Pipeline& pipeline, const AnyTensors& parameters,
+                                           const std::vector<AnyTensors>& microbatches, StageFunction run_stage) {
+  if (microbatches.empty()) throw Error("{}: there are no microbatches. Pass at least one.", pipeline.op);
+  const EnginePtr& engine = engine_of_primals(pipeline.op, parameters);
+  for (const Mesh& mesh : pipeline.stages) engine->require_devices(mesh);
+  TransformScope scope(engine);
+  const AnyTensors all = scope.finish(PipelineTracer(pipeline, scope.trace(), parameters, microbatches, run_stage).run());
+  return {{all[0]}, {all.begin() + 1, all.end()}};
+}
+
+}  // namespace dtensor::detail

@@ -1,0 +1,4 @@
+#include <dtensor/train/gradients.ipp>
+#include <dtensor/train/optimizer.ipp>
+#include <dtensor/train/pipeline.ipp>
+#include <dtensor/train/update_rules.ipp>
