@@ -22,3 +22,5 @@ foreach(main IN LISTS mains)
 endforeach()
 
 add_subdirectory(gpt2)
+target_compile_definitions(train_gpt PRIVATE DTENSOR_OWN_SOURCES="${PROJECT_SOURCE_DIR}/include")
+target_link_libraries(train_gpt PRIVATE nlohmann_json::nlohmann_json)

@@ -159,6 +159,8 @@ struct Model {
   double dropout = 0;
   /// A random key for each example, so that an example's mask does not depend on the rest of the batch.
   Tensor keys{};
+  /// Whether a backward pass computes each block again, to save memory.
+  bool remat = false;
   const std::vector<Cache<B>>* caches = nullptr;
   /// How many tokens came before these.
   dt::Position position = 0;
@@ -187,8 +189,11 @@ struct Model {
     Tensor x = dt::copy_to_mesh(input, placement.layout(stage, {batch, whole, whole}));
     for (int i = 0; i < blocks; ++i) {
       if (placement.stage_of(i, blocks) != stage) continue;
-      x = x + drop(attend(i, x), stage, 2 * i + 1);
-      x = x + drop(feed_forward(weights.blocks[i], x), stage, 2 * i + 2);
+      const auto block = [&](const Tensor& before) {
+        const Tensor between = before + drop(attend(i, before), stage, 2 * i + 1);
+        return between + drop(feed_forward(weights.blocks[i], between), stage, 2 * i + 2);
+      };
+      x = remat ? dt::remat(block)(x) : block(x);
     }
     return x;
   }
