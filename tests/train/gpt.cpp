@@ -1,7 +1,8 @@
 // A small GPT trains alike under every strategy.
-#include <filesystem>
+#include <cmath>
 
 #include "common/training.hpp"
+#include "support/temporary_folder.hpp"
 #include "train/training_fixture.hpp"
 
 namespace {

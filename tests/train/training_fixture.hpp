@@ -1,5 +1,6 @@
 // A runtime, a mesh, and ways to make tensors and to measure a call.
 #pragma once
+#include <cmath>
 #include <dtensor/dtensor.hpp>
 
 #include "support/testing.hpp"
