@@ -162,7 +162,7 @@ TEST_CASE_METHOD(Training, "fully sharded weights are gathered for each pass, an
   const Tensor x = random({8, 64}, "(x,y),-");
   const dt::Layout whole(mesh, "-,-");
   const auto loss = [&](std::vector<Tensor> w, const Tensor& h) {
-    for (Tensor& each : w) each = dt::relayout(each, whole);
+    for (Tensor& each : w) each = dt::transpose(dt::relayout(dt::transpose(each), whole));
     return deep_loss(w, h, unchanged);
   };
   std::vector<Tensor> gradient;

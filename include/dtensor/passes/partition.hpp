@@ -19,7 +19,9 @@ class Partitioner {
         sources_[node->operands[i]].first_use = {&node->needs[i], &graph_.node(node->id).origin};
       }
     }
-    for (PlacedNode& node : placed.nodes) add_node(node);
+    for (const PlacedNode& node : placed.nodes) {
+      if (!defer(node)) add_node(node, graph_.node(node.id).origin);
+    }
     for (std::size_t i = 0; i < placed.outputs.size(); ++i) {
       add_output(request_.outputs[i], placed.outputs[i], placed.output_tilings[i]);
     }
@@ -38,6 +40,10 @@ class Partitioner {
     /// Computed from arguments by elementwise ops, views and relayouts alone.
     bool is_weight = false;
     std::pair<const Tiling*, const Origin*> first_use{};
+    /// Set if the node runs when a phase first needs it: how many such nodes lead here, and the last phase that did.
+    const PlacedNode* deferred = nullptr;
+    int depth = 0;
+    std::optional<int> phase{};
   };
 
   int add_value(DType dtype, int sparse_rank, const Tiling& tiling, const MemoryOrder& order = {}) {
@@ -80,9 +86,39 @@ class Partitioner {
     return true;
   }
 
+  static bool gathers(const Tiling& from, const Tiling& to) {
+    return from.mesh == to.mesh && from.partial == 0 && to.largest_shard() > from.largest_shard();
+  }
+
+  /// A weight that a relayout gathers, and a few views or casts of that, are made just before use, and again in each
+  /// phase, wherever the program wrote them.
+  bool defer(const PlacedNode& placed) {
+    constexpr int deepest = 4;
+    const Node& node = graph_.node(placed.id);
+    if (placed.operands.size() != 1 || node.result_count != 1 || placed.results[0].partial != 0) return false;
+    const Source& operand = sources_[placed.operands[0]];
+    if (!operand.is_weight || operand.depth == deepest) return false;
+    if (operand.deferred != nullptr) {
+      const bool is_cheap = !placed.kernel || std::holds_alternative<backend::Map>(*placed.kernel);
+      if (!is_cheap || placed.needs[0] != operand.deferred->results[0]) return false;
+    } else if (graph_.made_by<Relayout>(node.first_result) == nullptr ||
+               !gathers(plan_.values[operand.copies[0].value].tiling, placed.needs[0])) {
+      return false;
+    }
+    Source& result = sources_[node.first_result];
+    result.is_weight = true;
+    result.deferred = &placed;
+    result.depth = operand.depth + 1;
+    return true;
+  }
+
   /// The plan value that holds `value` in `need`, made from the cheapest copy if there is none yet.
   int fetch(ValueId value, const Tiling& need, const Origin& origin) {
     Source& source = sources_[value];
+    if (source.deferred != nullptr && std::exchange(source.phase, origin.phase) != origin.phase) {
+      const Origin& own = graph_.node(source.deferred->id).origin;
+      add_node(*source.deferred, {own.op, own.site, origin.phase});
+    }
     const Copy* best = nullptr;
     std::int64_t best_bytes = 0;
     for (const Copy& copy : source.copies) {
@@ -101,8 +137,7 @@ class Partitioner {
       made.value = add_view(best->value, need, coincide(held.tiling, need) ? held.order : std::nullopt, origin);
     } else {
       made.value = add_transfer(best->value, need, {}, origin);
-      const bool gathers = need.mesh == held.tiling.mesh && need.largest_shard() > held.tiling.largest_shard();
-      if (source.is_weight && gathers && held.tiling.partial == 0) made.phase = origin.phase;
+      if (source.is_weight && gathers(held.tiling, need)) made.phase = origin.phase;
     }
     source.copies.push_back(made);
     return made.value;
@@ -116,7 +151,7 @@ class Partitioner {
     return true;
   }
 
-  void add_node(PlacedNode& placed) {
+  void add_node(const PlacedNode& placed, const Origin& origin) {
     const Node& node = graph_.node(placed.id);
     const Primitive* primitive = node.primitive.get();
     Source& result = sources_[node.first_result];
@@ -132,23 +167,23 @@ class Partitioner {
     std::vector<int> inputs;
     bool from_weights = true;
     for (std::size_t i = 0; i < placed.operands.size(); ++i) {
-      inputs.push_back(fetch(placed.operands[i], placed.needs[i], node.origin));
+      inputs.push_back(fetch(placed.operands[i], placed.needs[i], origin));
       from_weights = from_weights && sources_[placed.operands[i]].is_weight;
     }
     result.is_weight = from_weights && (!placed.kernel || std::holds_alternative<backend::Map>(*placed.kernel));
     if (const auto* relayout = dynamic_cast<const Relayout*>(primitive)) {
-      add_relayout(*relayout, sources_[placed.operands[0]], inputs[0], result, node.origin);
+      result.copies = {{relayout->order ? stored_in(*relayout->order, inputs[0], origin) : inputs[0]}};
       return;
     }
     if (const auto* view = dynamic_cast<const ViewPrimitive*>(primitive)) {
-      const int input = view->needs_row_major() ? stored_in({}, inputs[0], node.origin) : inputs[0];
+      const int input = view->needs_row_major() ? stored_in({}, inputs[0], origin) : inputs[0];
       // Splitting a new dimension of size 1 leaves some replicas of the operand with nothing.
       const bool is_dense = same_replicas(plan_.values[input].tiling, placed.results[0]);
       const std::optional<MemoryOrder> order = is_dense ? plan_.values[input].order : std::nullopt;
       result.copies = {{add_view(input, placed.results[0], order ? view->result_order(*order) : std::nullopt,
-                                 node.origin, node.primitive)}};
+                                 origin, node.primitive)}};
     } else {
-      add_compute(placed, std::move(inputs));
+      add_compute(placed, std::move(inputs), origin);
     }
     // Addends take more room than their sum, so they are combined as soon as they exist.
     for (int i = 0; i < node.result_count; ++i) {
@@ -157,21 +192,9 @@ class Partitioner {
     }
   }
 
-  void add_relayout(const Relayout& relayout, const Source& operand, int moved, Source& result, const Origin& origin) {
-    const auto copy = std::find_if(operand.copies.begin(), operand.copies.end(),
-                                   [&](const Copy& each) { return each.value == moved; });
-    if (relayout.order) {
-      result.copies = {{stored_in(*relayout.order, moved, origin)}};
-    } else if (copy->phase) {
-      result.copies = {operand.copies.front(), *copy};
-    } else {
-      result.copies = {*copy};
-    }
-  }
-
-  void add_compute(PlacedNode& placed, std::vector<int> inputs) {
+  void add_compute(const PlacedNode& placed, std::vector<int> inputs, const Origin& origin) {
     const Node& node = graph_.node(placed.id);
-    PlanStep step{PlanStep::Kind::compute, std::move(inputs), {}, node.origin, node.primitive, placed.kernel.value()};
+    PlanStep step{PlanStep::Kind::compute, std::move(inputs), {}, origin, node.primitive, placed.kernel.value()};
     MemoryOrder order;
     if (node.primitive->updates_operand()) order = plan_.values[step.inputs[0]].order.value_or(order);
     for (int i = 0; i < node.result_count; ++i) {
