@@ -16,11 +16,15 @@ class Partitioner {
 
     for (auto node = placed.nodes.rbegin(); node != placed.nodes.rend(); ++node) {
       for (std::size_t i = 0; i < node->operands.size(); ++i) {
-        sources_[node->operands[i]].first_use = {&node->needs[i], &graph_.node(node->id).origin};
+        sources_[node->operands[i]].first_use = {&node->needs[i], &*node};
       }
     }
-    for (const PlacedNode& node : placed.nodes) {
-      if (!defer(node)) add_node(node, graph_.node(node.id).origin);
+    std::vector<bool> added(graph_.node_count());
+    for (const PlacedNode& next : placed.nodes) {
+      for (const PlacedNode* node = &next; node != nullptr && !added[node->id]; node = combine_addends(*node)) {
+        added[node->id] = true;
+        if (!defer(*node)) add_node(*node, graph_.node(node->id).origin);
+      }
     }
     for (std::size_t i = 0; i < placed.outputs.size(); ++i) {
       add_output(request_.outputs[i], placed.outputs[i], placed.output_tilings[i]);
@@ -39,7 +43,7 @@ class Partitioner {
     std::vector<Copy> copies;
     /// Computed from arguments by elementwise ops, views and relayouts alone.
     bool is_weight = false;
-    std::pair<const Tiling*, const Origin*> first_use{};
+    std::pair<const Tiling*, const PlacedNode*> first_use{};
     /// Set if the node runs when a phase first needs it: how many such nodes lead here, and the last phase that did.
     const PlacedNode* deferred = nullptr;
     int depth = 0;
@@ -185,11 +189,21 @@ class Partitioner {
     } else {
       add_compute(placed, std::move(inputs), origin);
     }
-    // Addends take more room than their sum, so they are combined as soon as they exist.
-    for (int i = 0; i < node.result_count; ++i) {
-      const auto [need, user] = sources_[node.first_result + i].first_use;
-      if (placed.results[i].partial != 0 && need != nullptr) fetch(node.first_result + i, *need, *user);
+  }
+
+  /// Addends take more room than their sum, so they are combined as soon as they exist. Returns the node, if any, that
+  /// only passes them on, and so should come next.
+  const PlacedNode* combine_addends(const PlacedNode& placed) {
+    const ValueId first = graph_.node(placed.id).first_result;
+    const PlacedNode* next = nullptr;
+    if (placed.operands.empty()) return next;
+    for (int i = 0; i < std::ssize(placed.results); ++i) {
+      const auto [need, user] = sources_[first + i].first_use;
+      if (placed.results[i].partial == 0 || need == nullptr) continue;
+      fetch(first + i, *need, graph_.node(user->id).origin);
+      if (need->partial != 0 && user->operands.size() == 1) next = user;
     }
+    return next;
   }
 
   void add_compute(const PlacedNode& placed, std::vector<int> inputs, const Origin& origin) {
