@@ -3,6 +3,7 @@
 #include "workloads/basics.hpp"
 #include "workloads/checkpoints.hpp"
 #include "workloads/gpt2.hpp"
+#include "workloads/training.hpp"
 #include "workloads/planning.hpp"
 
 namespace bench {
@@ -21,6 +22,7 @@ void run_suite(const dt::Runtime<B>& runtime, const Options& options) {
   Workloads workloads;
   add_basics(workloads, setup);
   add_gpt2(workloads, setup);
+  add_training(workloads, setup);
   add_checkpoints(workloads, setup);
   add_planning(workloads);
   const Team team{.wait = [&] { runtime.synchronize(); },

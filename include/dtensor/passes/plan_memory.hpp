@@ -160,18 +160,41 @@ class MemoryPlanner {
     return true;
   }
 
+  /// Activations that wait for a backward pass would settle in the holes that gathered weights leave, and make them too
+  /// small for the next. So what outlasts its phase gets a region of its own, if that takes less room in all.
   void choose_offsets() {
-    std::vector<OffsetAllocator> allocators(plan_.workspaces.size());
-    std::multimap<int, const Reservation*> dying;  // By last step.
+    struct Rooms {
+      std::vector<Reservation*> all, lasting, passing;
+    };
+    std::vector<Rooms> by_workspace(plan_.workspaces.size());
+    const auto phase_at = [&](int step) { return plan_.steps[std::min<std::size_t>(step, plan_.steps.size() - 1)].origin.phase; };
     for (Reservation& room : plan_.reservations) {
-      for (; !dying.empty() && dying.begin()->first < room.first_step; dying.erase(dying.begin())) {
-        const Reservation& dead = *dying.begin()->second;
-        allocators[dead.workspace].give_back(dead.offset, dead.bytes);
-      }
       if (room.bytes == 0) continue;
-      room.offset = allocators[room.workspace].take(room.bytes);
-      dying.emplace(room.last_step, &room);
+      Rooms& rooms = by_workspace[room.workspace];
+      rooms.all.push_back(&room);
+      (phase_at(room.first_step) == phase_at(room.last_step) ? rooms.passing : rooms.lasting).push_back(&room);
     }
+    for (const auto& [all, lasting, passing] : by_workspace) {
+      const std::int64_t together = pack(all, 0);
+      if (!lasting.empty() && pack(passing, pack(lasting, 0)) >= together) pack(all, 0);
+    }
+  }
+
+  /// Gives `rooms`, which are in order of birth, offsets from `start` on. Returns where the last ends.
+  static std::int64_t pack(const std::vector<Reservation*>& rooms, std::int64_t start) {
+    OffsetAllocator allocator;
+    std::int64_t end = start;
+    std::multimap<int, std::pair<std::int64_t, std::int64_t>> dying;  // Offsets and lengths by last step.
+    for (Reservation* room : rooms) {
+      for (; !dying.empty() && dying.begin()->first < room->first_step; dying.erase(dying.begin())) {
+        allocator.give_back(dying.begin()->second.first, dying.begin()->second.second);
+      }
+      const std::int64_t offset = allocator.take(room->bytes);
+      dying.emplace(room->last_step, std::pair(offset, room->bytes));
+      room->offset = saturating_add(start, offset);
+      end = std::max(end, saturating_add(room->offset, room->bytes));
+    }
+    return end;
   }
 
   Plan& plan_;
