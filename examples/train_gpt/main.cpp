@@ -2,6 +2,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
 
 #include "common/backends.hpp"
 #include "common/training.hpp"
@@ -91,7 +92,14 @@ dt::Metadata identity_of(const Settings& settings) {
 }
 
 template <dt::Backend B>
-void resume(const dt::Checkpoint& saved, const gpt::Trainer<B>& trainer, const Settings& settings) {
+void save(const gpt::Trainer<B>& trainer, const Settings& settings) {
+  if (settings.checkpoint.empty()) return;
+  dt::save(settings.checkpoint, {{"optimizer", trainer.optimizer.state()}}, {.metadata = identity_of(settings)});
+}
+
+/// Returns the number of steps done.
+template <dt::Backend B>
+std::int64_t resume(const dt::Checkpoint& saved, const gpt::Trainer<B>& trainer, const Settings& settings) {
   for (const auto& [name, value] : identity_of(settings)) {
     const auto found = saved.metadata().find(name);
     if (found == saved.metadata().end()) throw dt::Error("'{}' is not from train_gpt. Name another folder.", saved.path());
@@ -101,6 +109,7 @@ void resume(const dt::Checkpoint& saved, const gpt::Trainer<B>& trainer, const S
     }
   }
   saved.restore({{"optimizer", trainer.optimizer.state()}});
+  return saved.read("optimizer/updates").values<std::int64_t>()[0];
 }
 
 template <dt::Backend B>
@@ -114,18 +123,13 @@ void train(const dt::Runtime<B>& runtime, const dt::Mesh& mesh, const gpt::Place
   for (const auto& leaf : dt::tree_leaves<B>(trainer.optimizer.parameters())) parameters += leaf.shape().elements();
   say(fmt::format("Training {} parameters on {} bytes of {}, on the mesh {}.", parameters, text.size(), settings.text, mesh));
 
+  const std::string& folder = settings.checkpoint;
   std::int64_t done = 0;
-  std::optional<dt::CheckpointManager> checkpoints;
-  const auto save = [&] {
-    checkpoints->save(done, {{"optimizer", trainer.optimizer.state()}}, {.metadata = identity_of(settings)});
-  };
-  if (!settings.checkpoint.empty()) {
-    if (const std::optional<std::int64_t> step = checkpoints.emplace(settings.checkpoint).latest_step()) {
-      resume(checkpoints->open(done = *step), trainer, settings);
-      say(fmt::format("Resumed after step {}.", done));
-    } else {
-      save();  // A folder that cannot be written is found before the work, and not after it.
-    }
+  if (std::filesystem::exists(folder) && !std::filesystem::is_empty(folder)) {
+    done = resume(dt::Checkpoint(folder), trainer, settings);
+    say(fmt::format("Resumed after step {}.", done));
+  } else {
+    save(trainer, settings);  // A folder that cannot be written is found before the work, and not after it.
   }
 
   const std::int64_t context = settings.model.context;
@@ -141,7 +145,7 @@ void train(const dt::Runtime<B>& runtime, const dt::Mesh& mesh, const gpt::Place
     const float loss = dt::to_host(result).template values<float>()[0];
     if (!std::isfinite(loss)) throw dt::Error("the loss is {} at step {}. Lower --learning-rate.", loss, done);
     if (examples::speaks(runtime)) progress.report(done, loss, moved);
-    if (checkpoints && (done % settings.checkpoint_every == 0 || done == settings.steps)) save();
+    if (done % settings.checkpoint_every == 0 || done == settings.steps) save(trainer, settings);
   }
 
   const std::vector<std::int64_t> peaks = runtime.stats().peak_bytes;
