@@ -6,6 +6,7 @@
 #include <dtensor/function/grad.hpp>
 #include <dtensor/io/checkpoint.hpp>
 #include <dtensor/io/reports.hpp>
+#include <dtensor/io/manager.hpp>
 #include <dtensor/io/save.hpp>
 #include <dtensor/ops/convolution.hpp>
 #include <dtensor/ops/creation.hpp>
@@ -20,6 +21,8 @@
 #include <dtensor/ops/shape_of.hpp>
 #include <dtensor/ops/sort.hpp>
 #include <dtensor/runtime/dry_run.hpp>
+#include <dtensor/sharding/tensorflow_text.hpp>
+#include <dtensor/sharding/xla_text.hpp>
 #include <dtensor/tensor/data.hpp>
 #include <dtensor/tensor/resource.hpp>
 #include <dtensor/tensor/scopes.hpp>

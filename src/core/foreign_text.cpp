@@ -1,1 +1,2 @@
 #include <dtensor/sharding/tensorflow_text.ipp>
+#include <dtensor/sharding/xla_text.ipp>

@@ -206,7 +206,7 @@ std::unique_ptr<Writer> sharded_bundle_writer(const SavePlan& plan) {
 std::vector<std::string> bundle_prefixes(const std::string& prefix, const std::vector<TensorInfo>& tensors) {
   std::set<int> positions{0};
   for (const TensorInfo& info : tensors) {
-    if (is_written_whole(info)) continue;
+    if (is_written_whole(info) || info.layout.empty()) continue;
     for (const auto& [box, position] : distinct_boxes(Layout(Mesh(info.mesh), info.layout), info.shape))
       positions.insert(position);
   }

@@ -97,6 +97,7 @@ void verify_array(const StoredArray& array, ProgressMeter& meter) {
 
 Catalog open_catalog(const fs::path& path) {
   if (is_file(path)) return open_file(path);
+  if (is_file(path / index_name)) return open_folder(path);
   if (path.has_filename() && is_file(with_suffix(path, bundle_suffix))) return open_bundle(path);
   if (is_folder(path)) return open_in_folder(path);
   throw Error(ErrorCode::not_found,

@@ -28,7 +28,8 @@ struct Destination {
   LoadOptions options;
 };
 
-Destination destination_of(const detail::NamedLeaf& leaf, const TensorInfo& stored, const RestoreOptions& options) {
+Destination destination_of(const detail::SavedLeaf& leaf, const TensorInfo& stored, const RestoreOptions& options) {
+  if (leaf.host) throw Error("the destination is a HostTensor, which has no layout. Use read.");
   const auto of = [&](const auto& value, bool has_value) {
     Destination to{engine_of(value), value.layout(), {.convert = options.convert, .verify = options.verify}};
     if (has_value && value.shape() != stored.shape) {
@@ -56,8 +57,8 @@ std::string to_string(const Checkpoint& checkpoint) {
 }
 
 void NamedTree::add(std::string name, detail::TreeWalk tree) {
-  const auto keep_tensor = [&](detail::AnyTensor& leaf) { leaves_.push_back({name, leaf, std::nullopt}); };
-  const auto keep_variable = [&](detail::AnyVariable& leaf) { leaves_.push_back({name, {}, leaf}); };
+  const auto keep_tensor = [&](detail::AnyTensor& leaf) { leaves_.push_back({{name, leaf, std::nullopt}}); };
+  const auto keep_variable = [&](detail::AnyVariable& leaf) { leaves_.push_back({{name, {}, leaf}}); };
   detail::LeafVisitor visitor(keep_tensor, keep_variable);
   visitor.path = &name;
   tree(visitor);
@@ -121,17 +122,17 @@ detail::AnyTensor Checkpoint::load_any(const detail::EnginePtr& engine, std::str
 }
 
 void Checkpoint::restore(const NamedTrees& variables, const RestoreOptions& options) const {
-  for (const detail::NamedLeaf& leaf : variables.leaves()) {
+  for (const detail::SavedLeaf& leaf : variables.leaves()) {
     if (!leaf.variable)
       throw Error("restore: '{}' is a tensor, which cannot change. Call restore(name, tree), or load.", leaf.path);
   }
   std::ignore = restore_leaves(variables.leaves(), options);
 }
 
-detail::AnyTensors Checkpoint::restore_leaves(const std::vector<detail::NamedLeaf>& leaves,
+detail::AnyTensors Checkpoint::restore_leaves(const std::vector<detail::SavedLeaf>& leaves,
                                               const RestoreOptions& options) const {
   std::vector<Destination> destinations;
-  for (const detail::NamedLeaf& leaf : leaves) {
+  for (const detail::SavedLeaf& leaf : leaves) {
     io::for_tensor("restore", *catalog_, leaf.path, [&] {
       const TensorInfo& stored = find_dense(*catalog_, leaf.path).info;
       io::resolve_request(stored, destinations.emplace_back(destination_of(leaf, stored, options)).options);
@@ -143,6 +144,8 @@ detail::AnyTensors Checkpoint::restore_leaves(const std::vector<detail::NamedLea
         load_any(destinations[i].engine, leaves[i].path, destinations[i].layout, destinations[i].options);
     if (leaves[i].variable) {
       detail::assign_variable(*leaves[i].variable, loaded, {});
+      const io::StoredTensor& stored = io::find_tensor(*catalog_, leaves[i].path);
+      if (loaded.dtype() == stored.info.dtype) io::mark_restored(*leaves[i].variable, loaded, stored.stamp);
     } else {
       tensors.push_back(std::move(loaded));
     }

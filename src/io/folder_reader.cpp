@@ -66,7 +66,7 @@ using DataFiles = std::vector<std::shared_ptr<DataFile>>;
 StoredTensor stored_tensor(const fs::path& index, const Index::Tensor& listed, const DataFiles& files) {
   const TensorInfo& info = listed.info;
   if (!info.dtype) return {info};
-  StoredTensor tensor{info, {*info.dtype, info.shape, {}}};
+  StoredTensor tensor{info, {*info.dtype, info.shape, {}}, {}, listed.stamp};
   for (const Index::Part& part : listed.parts) {
     const auto locator = [&](const char* suffix, DType dtype, const Shape& shape) {
       check_stored_shape(index, info.name, shape);

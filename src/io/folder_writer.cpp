@@ -84,7 +84,7 @@ class FolderWriter final : public Writer {
     std::map<std::string, Group> groups;
     for (const SourceTensor& tensor : plan().tensors) {
       groups[tensor.group].push_back(&tensor);
-      index_.tensors[tensor.info.name].info = tensor.info;
+      index_.tensors[tensor.info.name] = {tensor.info, {}, tensor.stamp};
     }
     const std::optional<Index> previous = plan().previous.empty() ? std::nullopt : index_if_sound(plan().previous);
     for (const auto& [name, group] : groups) {
@@ -147,12 +147,11 @@ class FolderWriter final : public Writer {
   [[nodiscard]] bool can_link(const Index& previous, const std::string& name, const Group& group) const {
     const auto is_intact = [&](const Index::Part& part) {
       const Index::DataFile& file = previous.files[part.file];
-      std::error_code missing;
-      return file.group == name && std::cmp_equal(fs::file_size(plan().previous / file.name, missing), file.bytes);
+      return file.group == name && file.is_whole_in(plan().previous);
     };
     return !name.empty() && std::all_of(group.begin(), group.end(), [&](const SourceTensor* tensor) {
       const auto found = previous.tensors.find(tensor->info.name);
-      return tensor->unchanged && found != previous.tensors.end() && found->second.info == tensor->info &&
+      return tensor->unchanged && found != previous.tensors.end() && found->second.info == tensor->info && found->second.stamp == tensor->stamp &&
              std::all_of(found->second.parts.begin(), found->second.parts.end(), is_intact);
     });
   }

@@ -1,5 +1,7 @@
 #include "index.hpp"
 
+#include <utility>
+
 #include "checksum.hpp"
 #include "formats.hpp"
 #include "json.hpp"
@@ -17,6 +19,7 @@ Json tensor_json(const Index::Tensor& tensor) {
   if (!info.layout.empty()) json["layout"] = info.layout;
   if (info.sparse_rank) json["sparse_rank"] = *info.sparse_rank;
   if (info.table_id) json["table_id"] = *info.table_id;
+  if (!tensor.stamp.empty()) json["stamp"] = tensor.stamp;
   if (info.slot_id) json["slot_id"] = *info.slot_id;
   for (const Index::Part& part : tensor.parts) {
     json["parts"][to_string(part.box)] =
@@ -48,7 +51,7 @@ TensorInfo parse_info(const fs::path& file, const std::string& name, const Json&
 }
 
 Index::Tensor parse_tensor(const fs::path& file, const std::string& name, const Json& json, std::size_t file_count) {
-  Index::Tensor tensor{parse_info(file, name, json), {}};
+  Index::Tensor tensor{parse_info(file, name, json), {}, json.value("stamp", "")};
   const bool sparse = tensor.info.sparse_rank.has_value();
   for (const auto& [text, place] : fields_of(json.at("parts"))) {
     const std::optional<Box> box = parse_box(text);
@@ -87,6 +90,11 @@ void check_checksum(const fs::path& file, Json& json) {
 
 }  // namespace
 
+bool Index::DataFile::is_whole_in(const fs::path& folder) const {
+  std::error_code missing;
+  return std::cmp_equal(fs::file_size(folder / name, missing), bytes);
+}
+
 std::vector<Box> Index::Tensor::boxes() const {
   std::vector<Box> all;
   for (const Part& part : parts) all.push_back(part.box);
@@ -95,7 +103,7 @@ std::vector<Box> Index::Tensor::boxes() const {
 
 void Index::merge(const Index& other) {
   for (const auto& [name, tensor] : other.tensors) {
-    Tensor& merged = tensors.try_emplace(name, Tensor{tensor.info, {}}).first->second;
+    Tensor& merged = tensors.try_emplace(name, Tensor{tensor.info, {}, tensor.stamp}).first->second;
     for (const Part& part : tensor.parts) merged.parts.push_back({part.box, files.size() + part.file, part.entries});
   }
   files.insert(files.end(), other.files.begin(), other.files.end());

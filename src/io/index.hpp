@@ -10,6 +10,9 @@ struct Index {
     std::int64_t bytes = 0;
     std::string header_checksum;
     std::string group;
+
+    /// Whether `folder` has it, at its full size.
+    [[nodiscard]] bool is_whole_in(const fs::path& folder) const;
   };
   struct Part {
     Box box;
@@ -20,6 +23,7 @@ struct Index {
   struct Tensor {
     TensorInfo info;
     std::vector<Part> parts;
+    std::string stamp;
 
     [[nodiscard]] std::vector<Box> boxes() const;
   };

@@ -1,5 +1,5 @@
 // Reading goes block by block: each block that a target needs is read once, checked, and dealt out to the targets.
-#include <cstring>
+#include <bitset>
 
 #include "checksum.hpp"
 #include "runs.hpp"
@@ -10,7 +10,10 @@ namespace dtensor::detail::io {
 namespace {
 
 constexpr std::int64_t blocks_per_task = 8;
-constexpr std::size_t max_scattered_runs = 256;
+constexpr std::int64_t max_scattered_runs = 256;
+/// Where no checksum calls for the whole block, this is the least that is read.
+constexpr std::int64_t granule_bytes = 512;
+using Granules = std::bitset<block_bytes / granule_bytes>;
 
 template <class Range>
 Range reversed(Range range) {
@@ -47,6 +50,24 @@ struct Run {
   std::int64_t length;
 };
 
+/// A box that one block of a piece has and one target needs.
+struct Share {
+  Shape shape;
+  Strided from;  // In the piece.
+  std::byte* to;
+  Shape to_strides;
+
+  [[nodiscard]] std::int64_t run_count() const { return shape.elements() / run_length(shape, from.strides, to_strides); }
+};
+
+/// What one thread reuses from block to block.
+struct Scratch {
+  std::vector<Share> shares;
+  std::vector<Run> runs;
+  std::vector<std::byte> stored;
+  std::vector<std::byte> converted;
+};
+
 /// Reads from one piece for the targets that may need it.
 class PieceReader {
  public:
@@ -73,39 +94,84 @@ class PieceReader {
     const std::shared_ptr<Extent> extent = locate(piece_);
     const std::shared_ptr<const File> file = extent->file->open();
     if (options_.verify) check_crc(*extent, *file);
-    std::vector<std::byte> buffer;
-    for (std::int64_t block = blocks.start; block < blocks.stop; ++block) read_block(*extent, *file, block, buffer);
+    Scratch scratch;
+    for (std::int64_t block = blocks.start; block < blocks.stop; ++block) read_block(*extent, *file, block, scratch);
   }
 
  private:
-  using VisitRun = FunctionRef<void(const Run&)>;
-
-  void read_block(const Extent& extent, const File& file, std::int64_t block, std::vector<std::byte>& buffer) const {
+  void read_block(const Extent& extent, const File& file, std::int64_t block, Scratch& scratch) const {
     const std::int64_t per_block = block_bytes / width_;
     const Interval range{block * per_block, std::min((block + 1) * per_block, piece_.box.elements())};
-    std::vector<Run> runs;
-    Interval needed{range.stop, range.start};
-    for_each_needed_run(range, [&](const Run& run) {
-      if (runs.size() <= max_scattered_runs) runs.push_back(run);
-      needed = {std::min(needed.start, run.position), std::max(needed.stop, run.position + run.length)};
-    });
-    if (runs.empty()) return;
+    scratch.shares.clear();
+    find_shares(range, scratch.shares);
+    if (scratch.shares.empty()) return;
     const bool checked = options_.verify && !extent.block_hashes.empty();
-    std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.position < b.position; });
-    const bool whole_block = needed == range && std::adjacent_find(runs.begin(), runs.end(), apart) == runs.end();
-    const bool as_stored = options_.dtype == array_.dtype && !array_.big_endian && array_.dtype != DType::boolean;
-    if (as_stored && runs.size() <= max_scattered_runs && (whole_block || !checked)) {
-      const std::vector<iovec> parts = read_in_place(extent, file, runs);
+    if (find_direct_runs(scratch.shares, scratch.runs) && (!checked || fill(scratch.runs, range))) {
+      const std::vector<iovec> parts = read_in_place(extent, file, scratch.runs);
       if (checked) check_hash(extent, block, xxh3(parts));
       return;
     }
-    if (checked) needed = range;
-    buffer.resize(needed.size() * width_);
-    file.read(extent.offset + needed.start * width_, buffer);
-    if (checked) check_hash(extent, block, xxh3(buffer));
-    decode(buffer);
-    for_each_needed_run(range,
-                        [&](const Run& run) { deliver(buffer.data() + (run.position - needed.start) * width_, run); });
+    const std::int64_t offset = extent.offset + block * block_bytes;
+    scratch.stored.resize(range.size() * width_);
+    if (checked) {
+      file.read(offset, scratch.stored);
+      check_hash(extent, block, xxh3(scratch.stored));
+    }
+    const bool converts = options_.dtype != array_.dtype;
+    const std::int64_t to_width = size_of(options_.dtype);
+    if (converts) scratch.converted.resize(range.size() * to_width);
+    for (const Interval stretch : needed_stretches(scratch.shares, range)) {
+      const auto bytes = std::span(scratch.stored).subspan(stretch.start * width_, stretch.size() * width_);
+      if (!checked) file.read(offset + stretch.start * width_, bytes);
+      decode(bytes);
+      if (!converts) continue;
+      convert_elements(stretch.size(), array_.dtype, bytes.data(), options_.dtype, &scratch.converted[stretch.start * to_width]);
+    }
+    const std::byte* elements = (converts ? scratch.converted : scratch.stored).data();
+    for (const Share& share : scratch.shares) {
+      copy_strided(share.shape, to_width, elements + (share.from.offset - range.start) * to_width, share.from.strides,
+                   share.to, share.to_strides);
+    }
+  }
+
+  /// Whether the kernel can copy straight to the targets, in a few `runs`, which this sorts.
+  bool find_direct_runs(const std::vector<Share>& shares, std::vector<Run>& runs) const {
+    if (options_.dtype != array_.dtype || array_.big_endian || array_.dtype == DType::boolean) return false;
+    runs.clear();
+    for (const Share& share : shares) {
+      if (std::ssize(runs) + share.run_count() > max_scattered_runs) return false;
+      for_each_run(share.shape, share.from, {0, share.to_strides}, [&](std::int64_t from, std::int64_t to, std::int64_t length) {
+        runs.push_back({from, share.to + to * width_, length});
+      });
+    }
+    std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.position < b.position; });
+    return true;
+  }
+
+  static bool fill(const std::vector<Run>& runs, Interval range) {
+    return runs.front().position == range.start && runs.back().position + runs.back().length == range.stop &&
+           std::adjacent_find(runs.begin(), runs.end(), apart) == runs.end();
+  }
+
+  /// Positions within the block, rounded out to granules, that hold all of `shares`.
+  [[nodiscard]] std::vector<Interval> needed_stretches(const std::vector<Share>& shares, Interval range) const {
+    const std::int64_t per_granule = granule_bytes / width_;
+    Granules needed;
+    for (const Share& share : shares) {
+      const Shape shape = array_.column_major ? reversed(share.shape) : share.shape;
+      const Strided from{share.from.offset - range.start, array_.column_major ? reversed(share.from.strides) : share.from.strides};
+      if (shape.elements() / run_length(shape, from.strides, from.strides) > std::ssize(needed)) return {{0, range.size()}};
+      for_each_run(shape, from, from, [&](std::int64_t start, std::int64_t /*same*/, std::int64_t length) {
+        for (std::int64_t i = start / per_granule; i * per_granule < start + length; ++i) needed[i] = true;
+      });
+    }
+    std::vector<Interval> stretches;
+    for (std::int64_t i = 0; i < std::ssize(needed); ++i) {
+      if (!needed[i]) continue;
+      if (i == 0 || !needed[i - 1]) stretches.push_back({i * per_granule, 0});
+      stretches.back().stop = std::min((i + 1) * per_granule, range.size());
+    }
+    return stretches;
   }
 
   static bool apart(const Run& a, const Run& b) { return a.position + a.length != b.position; }
@@ -123,7 +189,7 @@ class PieceReader {
     return parts;
   }
 
-  void decode(std::vector<std::byte>& buffer) const {
+  void decode(std::span<std::byte> buffer) const {
     if (array_.big_endian) {
       for (auto element = buffer.begin(); element != buffer.end(); element += width_)
         std::reverse(element, element + width_);
@@ -133,43 +199,34 @@ class PieceReader {
     }
   }
 
-  void deliver(const std::byte* from, const Run& run) const {
-    if (options_.dtype == array_.dtype) {
-      std::memcpy(run.to, from, run.length * width_);
-    } else {
-      convert_elements(run.length, array_.dtype, from, options_.dtype, run.to);
-    }
-  }
-
-  void for_each_needed_run(Interval range, VisitRun visit) const {
+  void find_shares(Interval range, std::vector<Share>& shares) const {
     const bool flip = array_.column_major;
     for_each_box_in(flip ? reversed(piece_.box) : piece_.box, range, [&](const Box& stored, std::int64_t position) {
       const Box part = flip ? reversed(stored) : stored;
-      if (options_.view == array_.shape) return deal(part, {position, strides_}, visit);
-      deal_viewed(part, {position, strides_}, visit);
+      if (options_.view == array_.shape) return deal(part, {position, strides_}, shares);
+      deal_viewed(part, {position, strides_}, shares);
     });
   }
 
   /// A run of the whole array is a run under any shape, and so a few boxes of the view.
-  void deal_viewed(const Box& part, const Strided& source, VisitRun visit) const {
+  void deal_viewed(const Box& part, const Strided& source, std::vector<Share>& shares) const {
     const Box view = Box::whole(options_.view);
     const Shape view_strides = row_major_strides(options_.view);
     for_each_run(part.shape(), source, place_in(Box::whole(array_.shape), part),
                  [&](std::int64_t position, std::int64_t global, std::int64_t length) {
                    for_each_box_in(view, {global, global + length}, [&](const Box& viewed, std::int64_t start) {
-                     deal(viewed, {position + start - global, view_strides}, visit);
+                     deal(viewed, {position + start - global, view_strides}, shares);
                    });
                  });
   }
 
-  void deal(const Box& part, const Strided& source, VisitRun visit) const {
+  void deal(const Box& part, const Strided& source, std::vector<Share>& shares) const {
     for (const ReadTarget* target : targets_) {
       const Box both = intersect(part, target->box);
       if (both.empty()) continue;
-      for_each_run(both.shape(), {source.offset + offset_in(part, source.strides, both), source.strides},
-                   place_in(target->box, both), [&](std::int64_t position, std::int64_t to, std::int64_t length) {
-                     visit({position, target->data + to * size_of(options_.dtype), length});
-                   });
+      const Strided to = place_in(target->box, both);
+      shares.push_back({both.shape(), {source.offset + offset_in(part, source.strides, both), source.strides},
+                        target->data + to.offset * size_of(options_.dtype), to.strides});
     }
   }
 

@@ -31,16 +31,16 @@ void RunningSave::settle(const fs::path& queue) {
   if (earlier) earlier->join();
 }
 
-std::shared_ptr<RunningSave> RunningSave::start(const fs::path& queue, SavePlan plan, std::function<void()> then) {
+std::shared_ptr<RunningSave> RunningSave::start(const fs::path& queue, SavePlan plan) {
   settle(queue);
-  auto save = std::make_shared<RunningSave>(std::move(plan), std::move(then));
+  auto save = std::make_shared<RunningSave>(std::move(plan));
   const std::lock_guard lock(Queues::instance().mutex);
   Queues::instance().last[key_of(queue)] = save;
   return save;
 }
 
-RunningSave::RunningSave(SavePlan plan, std::function<void()> then)
-    : alone_(plan.processes.count == 1), then_(plan.leads() ? std::move(then) : nullptr), job_(std::move(plan)) {
+RunningSave::RunningSave(SavePlan plan)
+    : alone_(plan.processes.count == 1), job_(std::move(plan)) {
   try {
     thread_ = std::thread([this] {
       job_.write();
@@ -63,7 +63,6 @@ RunningSave::~RunningSave() {
 void RunningSave::finish() noexcept {
   try {
     job_.finish();
-    if (then_) then_();
   } catch (...) {
     failure_ = std::current_exception();
   }

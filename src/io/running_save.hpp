@@ -9,13 +9,12 @@ namespace dtensor::detail::io {
 
 class RunningSave {
  public:
-  /// First waits for the save that was last started with the same `queue`. `then` runs after a commit, in the leading
-  /// process.
-  static std::shared_ptr<RunningSave> start(const fs::path& queue, SavePlan plan, std::function<void()> then = {});
+  /// First waits for the save that was last started with the same `queue`.
+  static std::shared_ptr<RunningSave> start(const fs::path& queue, SavePlan plan);
   /// Waits for the save that was last started with `queue`, and leaves its failure for its own `wait`.
   static void settle(const fs::path& queue);
 
-  RunningSave(SavePlan plan, std::function<void()> then);
+  explicit RunningSave(SavePlan plan);
   RunningSave(const RunningSave&) = delete;
   RunningSave& operator=(const RunningSave&) = delete;
   ~RunningSave();
@@ -29,7 +28,6 @@ class RunningSave {
 
   /// Whether no other process takes part, so that the background thread may commit too.
   bool alone_;
-  std::function<void()> then_;
   SaveJob job_;
   std::exception_ptr failure_;
   std::atomic<bool> done_ = false;

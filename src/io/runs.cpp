@@ -6,10 +6,16 @@
 namespace dtensor::detail::io {
 namespace {
 
+/// The most that are compared pair by pair.
+constexpr std::size_t max_tangled_boxes = 2048;
+
 /// Boxes that a plane separates cannot overlap, so a grid is settled without comparing any pair.
 std::optional<std::pair<Box, Box>> find_overlap_from(std::span<Box> boxes, int dim) {
   if (boxes.size() < 2) return std::nullopt;
   if (dim == boxes[0].rank()) {
+    if (boxes.size() > max_tangled_boxes) {
+      throw Error(ErrorCode::out_of_range, "{} parts form no grid, which is past the limit of {}.", boxes.size(), max_tangled_boxes);
+    }
     for (auto a = boxes.begin(); a != boxes.end(); ++a) {
       const auto b = std::find_if(a + 1, boxes.end(), [&](const Box& other) { return !intersect(*a, other).empty(); });
       if (b != boxes.end()) return std::pair(*a, *b);
@@ -69,15 +75,18 @@ Strided place_in(const Box& whole, const Box& part) {
   return {offset_in(whole, strides, part), strides};
 }
 
+std::int64_t run_length(const Shape& shape, const Shape& a_strides, const Shape& b_strides) {
+  std::int64_t run = 1;
+  for (int d = shape.rank() - 1; d >= 0 && (shape[d] == 1 || (a_strides[d] == run && b_strides[d] == run)); --d) run *= shape[d];
+  return run;
+}
+
 void for_each_run(const Shape& shape, const Strided& a, const Strided& b,
                   FunctionRef<void(std::int64_t, std::int64_t, std::int64_t)> visit) {
   if (shape.elements() == 0) return;
+  const std::int64_t run = run_length(shape, a.strides, b.strides);
   Shape outer = shape;
-  std::int64_t run = 1;
-  for (int d = shape.rank() - 1; d >= 0 && (shape[d] == 1 || (a.strides[d] == run && b.strides[d] == run)); --d) {
-    run *= shape[d];
-    outer.pop_back();
-  }
+  for (std::int64_t inner = 1; inner < run; outer.pop_back()) inner *= outer.back();
   for_each_index(outer, [&](const Shape& index) {
     std::int64_t in_a = a.offset;
     std::int64_t in_b = b.offset;
@@ -94,17 +103,16 @@ std::optional<std::pair<Box, Box>> find_overlap(std::vector<Box> boxes) {
   return find_overlap_from(boxes, 0);
 }
 
-std::optional<Box> find_gap(const Box& wanted, const std::vector<Box>& boxes) {
+std::optional<Box> find_gap(const Box& wanted, std::vector<Box> boxes) {
   const auto lacking = [&](const Box& box) { return elements_held(box, boxes) < box.elements(); };
   if (!lacking(wanted)) return std::nullopt;
-  Box gap = wanted;
-  for (const Box& box : boxes) {
-    const Box held = intersect(gap, box);
-    if (held.empty()) continue;
-    const std::vector<Box> rest = subtract(gap, held);
+  for (Box gap = wanted;;) {
+    std::erase_if(boxes, [&](const Box& box) { return intersect(gap, box).empty(); });
+    if (boxes.empty()) return gap;
+    // Taking the middle one halves a sorted list.
+    const std::vector<Box> rest = subtract(gap, intersect(gap, boxes[boxes.size() / 2]));
     gap = *std::find_if(rest.begin(), rest.end(), lacking);
   }
-  return gap;
 }
 
 std::optional<Box> parse_box(std::string_view text) {

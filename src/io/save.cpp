@@ -31,7 +31,7 @@ std::vector<std::string> save_sharded_bundles(const detail::Path& prefix, const 
 
 std::vector<std::string> sharded_prefix(const detail::Path& prefix, const NamedTrees& trees) {
   std::vector<TensorInfo> tensors;
-  for (const detail::NamedLeaf& leaf : trees.leaves()) tensors.push_back(io::info_of(leaf));
+  for (const detail::SavedLeaf& leaf : trees.leaves()) tensors.push_back(io::info_of(leaf));
   return io::bundle_prefixes(prefix.text, tensors);
 }
 

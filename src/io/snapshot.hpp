@@ -9,9 +9,15 @@ namespace dtensor::detail::io {
 /// The runtime's cap on threads, or 0.
 int thread_limit_of(const EnginePtr& engine);
 
-TensorInfo info_of(const NamedLeaf& leaf);
+TensorInfo info_of(const SavedLeaf& leaf);
 
-/// Collective. Combines partial values, and copies only shards that are not row-major in host memory.
+/// Collective. Combines partial values.
 SavePlan take_snapshot(const fs::path& path, const NamedTrees& trees, const SaveOptions& options);
+
+/// What to call once `plan` is saved: it clears the dirty flag of each variable that has not changed meanwhile.
+std::function<void()> dirty_flag_clearer(const NamedTrees& trees, const SavePlan& plan);
+
+/// Notes that a variable of an embedding table, if it still holds `loaded`, equals the stored tensor with `stamp`.
+void mark_restored(const AnyVariable& variable, const AnyTensor& loaded, const std::string& stamp);
 
 }  // namespace dtensor::detail::io

@@ -48,13 +48,20 @@ struct SourceShard {
   [[nodiscard]] std::int64_t bytes() const { return values.bytes() + (indices ? indices->bytes() : 0); }
 };
 
+/// The entries of a sparse tensor within `box`. The indices are in the whole tensor's coordinates.
+inline SourceShard sparse_shard(const Box& box, int position, const HostTensor& indices, const HostTensor& values) {
+  return {box, position, {Box::whole(values.shape()), values}, SourceArray(Box::whole(indices.shape()), indices)};
+}
+
 struct SourceTensor {
   TensorInfo info;
   /// This process's share. None is empty.
   std::vector<SourceShard> shards = {};
   /// Tensors that name a group share files with no others, so that a later step can link those files.
   std::string group = {};
-  /// Whether it equals the tensor of that name in `SavePlan::previous`.
+  /// Names the value: tensors with one stamp are equal. Only those in a group have one.
+  std::string stamp = {};
+  /// Whether it may be linked from `SavePlan::previous`, if that has its stamp.
   bool unchanged = false;
 
   [[nodiscard]] std::int64_t local_bytes() const;
@@ -83,7 +90,9 @@ struct SavePlan {
   /// A checkpoint from which unchanged groups may be linked.
   fs::path previous = {};
   /// The same in every process, and in no other save.
-  std::string token = {};
+  std::string token = unique_token();
+  /// Runs in every process once the checkpoint is complete.
+  std::function<void()> then = [] {};
 
   [[nodiscard]] bool leads() const { return processes.rank == 0; }
   [[nodiscard]] std::int64_t local_bytes() const;

@@ -138,7 +138,8 @@ void check_stored_boxes(const fs::path& file, const TensorInfo& info, const std:
     if (!fits(box, info.shape))
       throw_corrupt(file, "part {} is outside tensor '{}' of shape {}", box, info.name, info.shape);
   }
-  if (const auto overlap = find_overlap(boxes)) {
+  const auto context = [&] { return fmt::format("tensor '{}' of '{}'", info.name, file.native()); };
+  if (const auto overlap = with_context(context, [&] { return find_overlap(boxes); })) {
     throw_corrupt(file, "parts {} and {} of tensor '{}' overlap", overlap->first, overlap->second, info.name);
   }
 }

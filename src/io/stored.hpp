@@ -68,6 +68,8 @@ struct StoredTensor {
   TensorInfo info;
   StoredArray dense = {};
   std::vector<StoredEntries> sparse = {};
+  /// See `SourceTensor::stamp`.
+  std::string stamp = {};
 
   [[nodiscard]] std::vector<Box> boxes() const;
   /// Of data on disk.

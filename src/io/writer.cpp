@@ -119,15 +119,15 @@ SaveJob::SaveJob(SavePlan plan, MakeWriter make_writer) : plan_(std::move(plan))
     if (plan_.path.empty() || plan_.path.native().find('\0') != std::string::npos) throw Error("that is not a path.");
     signature = signature_of(plan_);
   });
-  const std::vector<std::string> offers = agree(signature + unique_token());
+  const std::vector<std::string> offers = agree(signature);
   for (std::size_t rank = 0; rank < offers.size(); ++rank) {
-    if (offers[rank].compare(0, signature.size(), offers[0], 0, signature.size()) != 0) {
+    if (offers[rank] != offers[0]) {
       throw Error(ErrorCode::communication,
                   "{}: processes 0 and {} differ in the path or the tensors. Make the same call in each.",
                   context_of(plan_), rank);
     }
   }
-  plan_.token = offers[0].substr(signature.size());
+  
   attempt([&] { writer_ = make_writer(plan_); });
   agree("");
 }
@@ -168,6 +168,7 @@ void SaveJob::finish() {
     if (plan_.leads()) writer->abandon();
     throw;
   }
+  plan_.then();
 }
 
 }  // namespace dtensor::detail::io

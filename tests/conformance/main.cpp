@@ -42,6 +42,7 @@ std::vector<Suite> backend_suites(const Options& options) {
 std::vector<Suite> all_suites(const Options& options) {
   std::vector<Suite> suites = backend_suites(options);
   suites.push_back(uneven_suite());
+  for (Suite& suite : file_suites(options.seed)) suites.push_back(std::move(suite));
   return suites;
 }
 

@@ -80,7 +80,7 @@ class Checkpoint {
   [[nodiscard]] HostTensor read(std::string_view name, const LoadOptions& options = {}) const;
 
   /// Assigns to each variable the tensor of its name, in the variable's layout. A missing name, or a wrong shape or
-  /// dtype, throws Error before any variable changes.
+  /// dtype, throws Error before any variable changes. Damaged data is found one variable at a time.
   void restore(const NamedTrees& variables, const RestoreOptions& options = {}) const;
   /// Likewise for one tree, whose tensors are also replaced, each by one with its layout.
   template <class Tree>
@@ -98,7 +98,7 @@ class Checkpoint {
   [[nodiscard]] detail::AnyTensor load_any(const detail::EnginePtr& engine, std::string_view name, const Layout& layout,
                                            const LoadOptions& options) const;
   /// Returns the new value of each leaf that is a tensor.
-  [[nodiscard]] detail::AnyTensors restore_leaves(const std::vector<detail::NamedLeaf>& leaves,
+  [[nodiscard]] detail::AnyTensors restore_leaves(const std::vector<detail::SavedLeaf>& leaves,
                                                   const RestoreOptions& options) const;
 
   std::shared_ptr<const detail::io::Catalog> catalog_;

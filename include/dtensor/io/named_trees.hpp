@@ -3,6 +3,13 @@
 #include <dtensor/tensor/tree.hpp>
 
 namespace dtensor {
+namespace detail {
+
+struct SavedLeaf : NamedLeaf {
+  std::optional<HostTensor> host = {};
+};
+
+}  // namespace detail
 
 /// `{"w", w}`. The leaves of a tree are named by their paths below it, as in "model/blocks/0/weight".
 class NamedTree {
@@ -12,13 +19,17 @@ class NamedTree {
     static_assert(!detail::PlainValue<Tree>, "A checkpoint holds tensors. Put numbers and text in its metadata.");
     add(std::move(name), detail::walk_of(tree));
   }
+  NamedTree(std::string name, const HostTensor& host) : leaves_(1) {
+    leaves_[0].path = std::move(name);
+    leaves_[0].host = host;
+  }
 
-  [[nodiscard]] const std::vector<detail::NamedLeaf>& leaves() const { return leaves_; }
+  [[nodiscard]] const std::vector<detail::SavedLeaf>& leaves() const { return leaves_; }
 
  private:
   void add(std::string name, detail::TreeWalk tree);
 
-  std::vector<detail::NamedLeaf> leaves_;
+  std::vector<detail::SavedLeaf> leaves_;
 };
 
 /// `{{"x", x}, {"model", model}}`, or any range of names and trees, such as a `std::map<std::string, Tensor>`.
@@ -42,10 +53,10 @@ class NamedTrees {
   }
 
   void add(const NamedTree& tree) { leaves_.insert(leaves_.end(), tree.leaves().begin(), tree.leaves().end()); }
-  [[nodiscard]] const std::vector<detail::NamedLeaf>& leaves() const { return leaves_; }
+  [[nodiscard]] const std::vector<detail::SavedLeaf>& leaves() const { return leaves_; }
 
  private:
-  std::vector<detail::NamedLeaf> leaves_;
+  std::vector<detail::SavedLeaf> leaves_;
 };
 
 }  // namespace dtensor

@@ -72,6 +72,8 @@ struct VariableState {
   AnyTensor value{};
   std::optional<Layout> declared{};
   std::optional<EmbeddingAttributes> embedding{};
+  /// What checkpoints call this value of an embedding variable; empty until it is saved or restored.
+  std::string stamp{};
 
   /// Takes the mutex.
   [[nodiscard]] AnyTensor current() {
@@ -85,6 +87,7 @@ struct VariableState {
   /// With the mutex held.
   void store(AnyTensor tensor) {
     value = std::move(tensor);
+    stamp.clear();
     if (embedding) embedding->dirty = true;
   }
 };

@@ -1,0 +1,8 @@
+dtensor_sources(sources .)
+add_executable(dtensor_tool ${sources})
+set_target_properties(dtensor_tool PROPERTIES OUTPUT_NAME dtensor)
+target_include_directories(dtensor_tool PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(dtensor_tool PRIVATE DTENSOR_TOOL_VERSION="${PROJECT_VERSION}")
+target_link_libraries(dtensor_tool PRIVATE dtensor_io nlohmann_json::nlohmann_json)
+dtensor_strict(dtensor_tool)
+dtensor_install_program(dtensor_tool)
