@@ -80,3 +80,8 @@ add_test(NAME hello COMMAND hello)
 set_tests_properties(hello PROPERTIES PASS_REGULAR_EXPRESSION "0, 0.*5, 12")
 dtensor_test(passes dtensor::dtensor nlohmann_json::nlohmann_json)
 dtensor_test(train dtensor_examples)
+
+dtensor_test(io dtensor::dtensor nlohmann_json::nlohmann_json)
+add_dependencies(test_io dtensor_tool)
+target_compile_definitions(test_io PRIVATE DTENSOR_TOOL="$<TARGET_FILE:dtensor_tool>"
+                                           DTENSOR_KEPT_CHECKPOINTS="${CMAKE_CURRENT_SOURCE_DIR}/io/kept")

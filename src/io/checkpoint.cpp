@@ -30,6 +30,7 @@ struct Destination {
 
 Destination destination_of(const detail::SavedLeaf& leaf, const TensorInfo& stored, const RestoreOptions& options) {
   if (leaf.host) throw Error("the destination is a HostTensor, which has no layout. Use read.");
+  if (leaf.is_absent()) throw Error("the destination is default-constructed, and has no layout. Make the tree first, or use load.");
   const auto of = [&](const auto& value, bool has_value) {
     Destination to{engine_of(value), value.layout(), {.convert = options.convert, .verify = options.verify}};
     if (has_value && value.shape() != stored.shape) {
@@ -57,11 +58,17 @@ std::string to_string(const Checkpoint& checkpoint) {
 }
 
 void NamedTree::add(std::string name, detail::TreeWalk tree) {
-  const auto keep_tensor = [&](detail::AnyTensor& leaf) { leaves_.push_back({{name, leaf, std::nullopt}}); };
-  const auto keep_variable = [&](detail::AnyVariable& leaf) { leaves_.push_back({{name, {}, leaf}}); };
-  detail::LeafVisitor visitor(keep_tensor, keep_variable);
-  visitor.path = &name;
-  tree(visitor);
+  struct Collector final : detail::TreeVisitor {
+    void tensor(detail::AnyTensor& leaf) override { leaves.push_back({{*path, leaf, std::nullopt}}); }
+    void variable(detail::AnyVariable& leaf) override { leaves.push_back({{*path, {}, leaf}}); }
+    std::vector<detail::SavedLeaf> leaves;
+  } collector;
+  collector.path = &name;
+  tree(collector);
+  leaves_ = std::move(collector.leaves);
+  if (leaves_.size() == 1 && leaves_[0].is_absent() && leaves_[0].path == name) {
+    throw Error("checkpoint: '{}' is a default-constructed tensor. Give it a value first, or use load.", name);
+  }
 }
 
 Checkpoint::Checkpoint(const detail::Path& path)
@@ -129,8 +136,8 @@ void Checkpoint::restore(const NamedTrees& variables, const RestoreOptions& opti
   std::ignore = restore_leaves(variables.leaves(), options);
 }
 
-detail::AnyTensors Checkpoint::restore_leaves(const std::vector<detail::SavedLeaf>& leaves,
-                                              const RestoreOptions& options) const {
+detail::AnyTensors Checkpoint::restore_leaves(std::vector<detail::SavedLeaf> leaves, const RestoreOptions& options) const {
+  std::erase_if(leaves, [&](const detail::SavedLeaf& leaf) { return leaf.is_absent() && !contains(leaf.path); });
   std::vector<Destination> destinations;
   for (const detail::SavedLeaf& leaf : leaves) {
     io::for_tensor("restore", *catalog_, leaf.path, [&] {

@@ -1,6 +1,6 @@
 // The layout command: who holds what, and what a change of layout costs.
 #include <dtensor/core/text.hpp>
-#include <dtensor/runtime/report.hpp>
+#include <dtensor/sharding/diagram.hpp>
 #include <dtensor/sharding/tensorflow_text.hpp>
 #include <dtensor/sharding/transfer.hpp>
 #include <dtensor/sharding/xla_text.hpp>
@@ -57,7 +57,7 @@ Outcome describe(const Layout& layout, const Shape& shape, DType dtype) {
     for (const Interval range : layout.box_of(shape, device)) box.push_back({range.start, range.stop});
     json["shards"].push_back({{"device", device}, {"box", box}});
   }
-  std::string text = fmt::format("{}\nLargest shard: {}\n", detail::trim(visualize(layout, shape)), bytes_text(largest));
+  std::string text = fmt::format("{}\nLargest shard: {}\n", detail::trim(diagram(shape, layout)), bytes_text(largest));
   if (json["xla"].is_string()) text += fmt::format("In XLA: {}\n", json["xla"].get<std::string>());
   return {json, text};
 }

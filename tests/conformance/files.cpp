@@ -133,8 +133,12 @@ void check_tensorflow_layout(const Json& test) {
   if (test.at("kind") == "irregular_ids") return;
   const Shape shape = read_shape(test.at("shape"));
   const Layout layout = parsed.to_layout(shape.rank());
+  if (test.at("kind") == "single_device") {
+    const DeviceId device = std::stoi(text.substr(text.rfind(':') + 1));
+    return require_equal("placement", layout, Layout::replicated(Mesh("", {device}), shape.rank()));
+  }
   require_equal("local shape", layout.local_shape(shape, layout.mesh().devices()[0]), read_shape(test.at("local_shape")));
-  if (test.at("kind") == "single_device") return require_equal("devices", layout.mesh().size(), 1);
+  
   require_equal("spec", layout, read_layout(layout.mesh(), test.at("spec")));
   require_equal("there and back", TensorFlowLayout::from(layout).to_layout(shape.rank()), layout);
   for (std::size_t i = 0; i < test.at("boxes").size(); ++i) {

@@ -98,7 +98,7 @@ class Checkpoint {
   [[nodiscard]] detail::AnyTensor load_any(const detail::EnginePtr& engine, std::string_view name, const Layout& layout,
                                            const LoadOptions& options) const;
   /// Returns the new value of each leaf that is a tensor.
-  [[nodiscard]] detail::AnyTensors restore_leaves(const std::vector<detail::SavedLeaf>& leaves,
+  [[nodiscard]] detail::AnyTensors restore_leaves(std::vector<detail::SavedLeaf> leaves,
                                                   const RestoreOptions& options) const;
 
   std::shared_ptr<const detail::io::Catalog> catalog_;

@@ -7,6 +7,9 @@ namespace detail {
 
 struct SavedLeaf : NamedLeaf {
   std::optional<HostTensor> host = {};
+
+  /// Whether this is a default-constructed tensor, which in a tree stands for one that the model lacks.
+  [[nodiscard]] bool is_absent() const { return !host && !variable && !tensor.has_value(); }
 };
 
 }  // namespace detail
@@ -14,6 +17,7 @@ struct SavedLeaf : NamedLeaf {
 /// `{"w", w}`. The leaves of a tree are named by their paths below it, as in "model/blocks/0/weight".
 class NamedTree {
  public:
+  /// Throws Error if `tree` is itself a default-constructed tensor.
   template <class Tree>
   NamedTree(std::string name, const Tree& tree) {
     static_assert(!detail::PlainValue<Tree>, "A checkpoint holds tensors. Put numbers and text in its metadata.");
@@ -52,7 +56,11 @@ class NamedTrees {
     }
   }
 
-  void add(const NamedTree& tree) { leaves_.insert(leaves_.end(), tree.leaves().begin(), tree.leaves().end()); }
+  void add(const NamedTree& tree) {
+    for (const detail::SavedLeaf& leaf : tree.leaves()) {
+      if (!leaf.is_absent()) leaves_.push_back(leaf);
+    }
+  }
   [[nodiscard]] const std::vector<detail::SavedLeaf>& leaves() const { return leaves_; }
 
  private:

@@ -1,0 +1,81 @@
+// Scratch folders, and files as bytes.
+#pragma once
+#include <unistd.h>
+
+#include <dtensor/dtensor.hpp>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "support/testing.hpp"
+
+namespace fs = std::filesystem;
+using Tensor = dt::TensorWithLayout<dt::Cpu>;
+using Variable = dt::ResourceWithLayout<dt::Cpu>;
+using Cpu = dt::Runtime<dt::Cpu>;
+using Names = std::vector<std::string>;
+
+/// An empty folder that goes when the test ends.
+class Scratch {
+ public:
+  Scratch() {
+    std::string name = fs::temp_directory_path() / "dtensor-test-XXXXXX";
+    if (::mkdtemp(name.data()) == nullptr) throw std::runtime_error("no scratch folder");
+    path_ = name;
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  fs::path operator/(const std::string& name) const { return path_ / name; }
+
+ private:
+  fs::path path_;
+};
+
+inline std::string read_file(const fs::path& path) {
+  std::ostringstream bytes;
+  bytes << std::ifstream(path, std::ios::binary).rdbuf();
+  return bytes.str();
+}
+
+/// Returns `path`.
+inline fs::path write_file(const fs::path& path, const std::string& bytes) {
+  std::ofstream(path, std::ios::binary) << bytes;
+  return path;
+}
+
+inline void flip_bit(const fs::path& path, std::uintmax_t byte, int bit = 0) {
+  std::fstream file(path, std::ios::binary | std::ios::in | std::ios::out);
+  const auto place = static_cast<std::streamoff>(byte);
+  const int old = file.seekg(place).get();
+  file.seekp(place).put(static_cast<char>(old ^ (1 << bit)));
+}
+
+/// The sorted names in `folder` that end in `suffix`.
+inline Names names_in(const fs::path& folder, const std::string& suffix = "") {
+  Names names;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    if (entry.path().native().ends_with(suffix)) names.push_back(entry.path().filename());
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+inline std::string bytes_of(const dt::HostTensor& host) {
+  return {reinterpret_cast<const char*>(host.bytes().data()), host.bytes().size()};
+}
+
+inline dt::HostTensor filled(const dt::Shape& shape, double value) {
+  return tensor_of(shape, std::vector<double>(shape.elements(), value));
+}
+
+/// Checks every shard, replicas too.
+inline void check_shards(const Tensor& got, const dt::HostTensor& want) {
+  REQUIRE(got.shape() == want.shape());
+  for (const dt::LocalShard& shard : dt::local_shards(got)) CHECK(shard.data == part_of(want, shard.box));
+}
