@@ -234,6 +234,14 @@ Hosts result_and_gradients(const Op& op, const Tensors& inputs) {
   return hosts;
 }
 
+void check_result_and_gradients(const Op& op, const Tensors& inputs, const Hosts& want) {
+  const Hosts got = result_and_gradients(op, inputs);
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    CAPTURE(i);
+    CHECK_CLOSE(got[i], want[i], {.rtol = 1e-10, .atol = 1e-10});
+  }
+}
+
 }  // namespace
 
 TEST_CASE_METHOD(Grid, "gradients, and gradients of those, match finite differences", "[every_op]") {
@@ -261,12 +269,26 @@ TEST_CASE_METHOD(Grid, "ops give the one-device answer under any layouts, with o
       layouts += fmt::format(" [{}]", layout);
     }
     CAPTURE(sample.name, round, layouts);
-    const Hosts got = result_and_gradients(sample.op, inputs);
-    for (std::size_t i = 0; i < got.size(); ++i) {
-      CAPTURE(i);
-      CHECK_CLOSE(got[i], want[i], {.rtol = 1e-10, .atol = 1e-10});
-    }
+    check_result_and_gradients(sample.op, inputs, want);
   }
+}
+
+TEST_CASE_METHOD(Grid, "ops give the same answer for partial sums and for column-major shards", "[every_op]") {
+  const Case sample = GENERATE(from_range(all_cases()));
+  CAPTURE(sample.name);
+  const Hosts hosts = inputs_of(sample, dice);
+  Tensors pending;
+  Tensors by_columns;
+  for (const HostTensor& host : hosts) {
+    const int rank = host.shape().rank();
+    const HostTensor first = random_tensor(dice, host.shape(), host.dtype());
+    const HostTensor second = dt::to_host(place(host) - place(first));
+    pending.push_back(dt::pack(cpu, {first, first, first, second, second, second}, Layout::replicated(mesh, rank).partial({"x"})));
+    by_columns.push_back(dt::relayout(place(host), random_layout(dice, mesh, rank), dt::MemoryOrder::column_major(rank)));
+  }
+  const Hosts want = result_and_gradients(sample.op, on_one_device(cpu, hosts));
+  check_result_and_gradients(sample.op, pending, want);
+  check_result_and_gradients(sample.op, by_columns, want);
 }
 
 TEST_CASE_METHOD(Grid, "splitting what passes through an op moves nothing and leaves the result split", "[every_op]") {
