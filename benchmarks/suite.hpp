@@ -3,8 +3,9 @@
 #include "workloads/basics.hpp"
 #include "workloads/checkpoints.hpp"
 #include "workloads/gpt2.hpp"
-#include "workloads/training.hpp"
+#include "workloads/op_families.hpp"
 #include "workloads/planning.hpp"
+#include "workloads/training.hpp"
 
 namespace bench {
 
@@ -25,6 +26,7 @@ void run_suite(const dt::Runtime<B>& runtime, const Options& options) {
   add_training(workloads, setup);
   add_checkpoints(workloads, setup);
   add_planning(workloads);
+  add_op_families(workloads, setup);
   const Team team{.wait = [&] { runtime.synchronize(); },
                   .slowest = [&](std::vector<double>& seconds) { take_slowest(setup, seconds); },
                   .prints = runtime.is_local(0)};
