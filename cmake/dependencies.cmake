@@ -41,6 +41,9 @@ dtensor_require(nlohmann_json nlohmann_json::nlohmann_json HEADERS single_includ
   URL https://github.com/nlohmann/json/archive/v3.12.0.tar.gz
   SHA256 4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)
 if(DTENSOR_BUILD_TESTS)
+  dtensor_require(dlpack dlpack::dlpack HEADERS include
+    URL https://github.com/dmlc/dlpack/archive/v1.3.tar.gz
+    SHA256 f3d567f885f6c142183afc91a58873b31d0e0b36faa2e45c232b98c74596404f)
   set(CATCH_INSTALL_DOCS OFF CACHE BOOL "")
   dtensor_require(Catch2 Catch2::Catch2
     URL https://github.com/catchorg/Catch2/archive/v3.16.0.tar.gz

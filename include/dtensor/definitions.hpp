@@ -3,6 +3,7 @@
 #include <dtensor/core/box.ipp>
 #include <dtensor/core/dtype.ipp>
 #include <dtensor/core/fingerprint.ipp>
+#include <dtensor/core/format.ipp>
 #include <dtensor/core/host_tensor.ipp>
 #include <dtensor/core/shape.ipp>
 #include <dtensor/function/explain.ipp>
@@ -47,6 +48,7 @@
 #include <dtensor/tensor/placeholder.ipp>
 #include <dtensor/tensor/resource.ipp>
 #include <dtensor/tensor/sequences.ipp>
+#include <dtensor/tensor/strided_array.ipp>
 #include <dtensor/tensor/tensor.ipp>
 #include <dtensor/tensor/trace.ipp>
 #include <dtensor/tensor/tree.ipp>

@@ -1,4 +1,5 @@
 #include <dtensor/runtime/engine.ipp>
 #include <dtensor/tensor/apply.ipp>
 #include <dtensor/tensor/data.ipp>
+#include <dtensor/tensor/strided_array.ipp>
 #include <dtensor/tensor/tensor.ipp>

@@ -2,17 +2,35 @@
 #pragma once
 #include <fmt/format.h>
 
+#include <dtensor/core/config.hpp>
 #include <string>
 #include <string_view>
 
 namespace dtensor::detail {
 
-struct TextFormatter : fmt::formatter<fmt::string_view> {
+/// Formats `to_string(value)` as a string. What runs is defined apart, because compiling it costs each file a second.
+class TextFormatter {
+ public:
+  template <class Context>
+  constexpr const char* parse(Context& context) {
+    return std::is_constant_evaluated() ? text_.parse(context) : parse_at_run_time(context);
+  }
+
   template <class T, class Context>
   auto format(const T& value, Context& context) const {
     const std::string text{to_string(value)};
-    return fmt::formatter<fmt::string_view>::format(text, context);
+    if constexpr (std::is_same_v<Context, fmt::format_context>) {
+      return write(text, context);
+    } else {
+      return text_.format(text, context);
+    }
   }
+
+ private:
+  const char* parse_at_run_time(fmt::format_parse_context& context);
+  fmt::format_context::iterator write(const std::string& text, fmt::format_context& context) const;
+
+  fmt::formatter<fmt::string_view> text_;
 };
 
 /// The formatted elements of `range` with `separator` between them.

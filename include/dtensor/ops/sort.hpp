@@ -21,6 +21,11 @@ struct TopK {
   TensorWithLayout<B> indices;
 };
 
+template <Backend B>
+std::string to_string(const TopK<B>& best) {
+  return fmt::format("values {}, indices {}", best.values, best.indices);
+}
+
 /// The `k` best values along `axis` and their positions: `auto [values, indices] = top_k(x, 5)`. Over a split axis,
 /// devices exchange only their own best. Throws Error unless 0 <= k <= size.
 template <Backend B>
@@ -48,9 +53,4 @@ TensorWithLayout<B> argsort(const TensorWithLayout<B>& x, int axis = -1, const S
 }  // namespace dtensor
 
 template <dtensor::Backend B>
-struct fmt::formatter<dtensor::TopK<B>> : fmt::formatter<fmt::string_view> {
-  template <class Context>
-  auto format(const dtensor::TopK<B>& best, Context& context) const {
-    return fmt::format_to(context.out(), "values {}, indices {}", best.values, best.indices);
-  }
-};
+struct fmt::formatter<dtensor::TopK<B>> : dtensor::detail::TextFormatter {};

@@ -69,8 +69,14 @@ DTENSOR_INLINE Storage::Storage(EnginePtr engine, std::shared_ptr<const StorageS
   for (const auto& [device, bytes] : spec_->held) engine_->memory().hold(device, bytes);
 }
 
+DTENSOR_INLINE Storage::Storage(EnginePtr engine, std::shared_ptr<const StorageSpec> spec,
+                                std::vector<backend::Buffer> buffers, std::shared_ptr<const void> owner)
+    : engine_(std::move(engine)), spec_(std::move(spec)), buffers_(std::move(buffers)), lender_(std::move(owner)) {
+  for (const auto& [device, bytes] : spec_->held) engine_->memory().hold(device, bytes);
+}
+
 DTENSOR_INLINE Storage::~Storage() {
-  free_buffers();
+  if (!is_borrowed()) free_buffers();
   for (const auto& [device, bytes] : spec_->held) engine_->memory().release(device, bytes);
 }
 

@@ -61,12 +61,17 @@ class Storage {
  public:
   /// Throws Error if the memory cannot be had.
   Storage(EnginePtr engine, std::shared_ptr<const StorageSpec> spec);
+  /// Refers to memory that is not the backend's, and that `owner` keeps alive unless it is null.
+  Storage(EnginePtr engine, std::shared_ptr<const StorageSpec> spec, std::vector<backend::Buffer> buffers,
+          std::shared_ptr<const void> owner);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
 
   [[nodiscard]] std::span<backend::Buffer> buffers() { return buffers_; }
   [[nodiscard]] const std::shared_ptr<const StorageSpec>& spec() const { return spec_; }
+  /// If so, the buffers are never written.
+  [[nodiscard]] bool is_borrowed() const { return lender_.has_value(); }
   /// Says whether the contents are final. Only the sole owner may call it.
   void set_constant(bool constant);
 
@@ -76,6 +81,7 @@ class Storage {
   EnginePtr engine_;
   std::shared_ptr<const StorageSpec> spec_;
   std::vector<backend::Buffer> buffers_;
+  std::optional<std::shared_ptr<const void>> lender_;
 };
 using StoragePtr = std::shared_ptr<Storage>;
 

@@ -73,7 +73,7 @@ class BoundVariables {
   void make_writable(int index) const {
     AnyTensor& value = states_[index]->value;
     const TensorState& old = stored_state("assign", value);
-    if (is_only_handle(value) && old.storage.use_count() == 1 && !old.known) {
+    if (is_only_handle(value) && old.storage.use_count() == 1 && !old.storage->is_borrowed() && !old.known) {
       // Orders this thread's writes after the reads of whoever dropped the last other handle.
       const AnyTensor handle = value;
       const StoragePtr storage = old.storage;

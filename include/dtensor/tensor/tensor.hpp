@@ -111,7 +111,8 @@ struct fmt::formatter<dtensor::TensorWithLayout<B>> {
   }
   template <class Context>
   auto format(const dtensor::TensorWithLayout<B>& x, Context& context) const {
-    return fmt::format_to(context.out(), "{}", debug ? dtensor::debug_string(x) : dtensor::detail::to_string(x));
+    const std::string text = debug ? dtensor::debug_string(x) : dtensor::detail::to_string(x);
+    return std::copy(text.begin(), text.end(), context.out());
   }
 
   bool debug = false;
