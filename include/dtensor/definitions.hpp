@@ -9,6 +9,8 @@
 #include <dtensor/function/explain.ipp>
 #include <dtensor/function/grad.ipp>
 #include <dtensor/function/inspection.ipp>
+#include <dtensor/function/map_shards.ipp>
+#include <dtensor/function/split.ipp>
 #include <dtensor/graph/argument_spec.ipp>
 #include <dtensor/graph/gradient.ipp>
 #include <dtensor/graph/graph.ipp>
@@ -25,6 +27,7 @@
 #include <dtensor/graph/primitives/reduce.ipp>
 #include <dtensor/graph/primitives/reshape.ipp>
 #include <dtensor/graph/primitives/scan.ipp>
+#include <dtensor/graph/primitives/shards.ipp>
 #include <dtensor/graph/primitives/slice.ipp>
 #include <dtensor/graph/primitives/sliding.ipp>
 #include <dtensor/graph/primitives/sort.ipp>

@@ -4,6 +4,8 @@
 #include <dtensor/function/compile.hpp>
 #include <dtensor/function/explain.hpp>
 #include <dtensor/function/grad.hpp>
+#include <dtensor/function/map_shards.hpp>
+#include <dtensor/function/split.hpp>
 #include <dtensor/io/checkpoint.hpp>
 #include <dtensor/io/reports.hpp>
 #include <dtensor/io/manager.hpp>

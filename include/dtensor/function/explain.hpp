@@ -15,12 +15,10 @@ bool& is_strict();
 }  // namespace detail
 
 /// What `f(args...)` would cost. It traces and plans, but runs nothing and changes no variable. With a `DryRun` runtime
-/// the tensors need no memory. Throws what the call would throw before it runs.
+/// the tensors need no memory, and they may be specs as for `compile_for`. Throws what the call would throw before it runs.
 template <Backend B, class F, class... Args>
 Report explain(const Compiled<B, F>& f, const Args&... args) {
-  detail::CallInputs inputs;
-  detail::flatten_arguments(inputs, args...);
-  return detail::explain_function(function_of(f), inputs, detail::body_of<B>(callable_of(f), args...));
+  return detail::examine(f, [](auto&&... call) { return detail::explain_function(call...); }, args...);
 }
 
 /// Likewise for a plain callable whose first argument is a tensor.
@@ -37,7 +35,7 @@ void visualize(const T& x, std::FILE* out = stdout) {
 }
 
 /// While it lives, a call on this thread throws Error, naming the op, if it would move data between devices other than
-/// by `relayout`, `relayout_like` or `copy_to_mesh`. `StrictScope(false)` lifts that again.
+/// by `relayout`, `relayout_like`, `copy_to_mesh` or a halo of `map_shards`. `StrictScope(false)` lifts that again.
 class [[nodiscard]] StrictScope {
  public:
   explicit StrictScope(bool strict = true) : scope_(detail::is_strict(), strict) {}

@@ -8,8 +8,7 @@ namespace dtensor::detail {
 DTENSOR_INLINE bool& is_strict() { return call_settings().strict; }
 
 DTENSOR_INLINE Report explain_function(FunctionState& function, CallInputs& inputs, FunctionBody body) {
-  auto call = function.engine->cache().find<TracedCall>(call_key(function, inputs));
-  if (!call || !call->variables.empty()) call = trace_function(function, inputs, body);
+  const std::shared_ptr<const TracedCall> call = plan_function(function, inputs, body);
   std::set<const Storage*> seen;
   std::vector<bool> aliases;
   for (const Trace::Input& input : call->inputs) {

@@ -121,7 +121,10 @@ class Lowering {
     std::vector<backend::Task>& tasks = begin_step(step, step.kernel).tasks;
     for (const int position : sharing_of(step.outputs[0]).local_leaders()) {
       backend::Task shards{device_at(step.outputs[0], position)};
-      for (const int input : step.inputs) shards.inputs.push_back(shard(input, position));
+      for (const int input : step.inputs) {
+        const std::optional<int> own = tiling_of(input).mesh.position_of(shards.device);
+        if (own) shards.inputs.push_back(shard(input, *own));
+      }
       for (const int output : step.outputs) shards.outputs.push_back(shard(output, position));
       if (writes_nothing(shards)) continue;
       const auto* product = std::get_if<backend::Contract>(&step.kernel);

@@ -58,7 +58,8 @@ class Partitioner {
 
   int add_view(int input, const Tiling& tiling, std::optional<MemoryOrder> order, const Origin& origin,
                std::shared_ptr<const Primitive> primitive = nullptr) {
-    const int id = add_value(plan_.values[input].dtype, plan_.values[input].sparse_rank, tiling);
+    const DType dtype = tiling.partial != 0 ? plan_.values[input].dtype : plan_.values[input].stored_dtype();
+    const int id = add_value(dtype, plan_.values[input].sparse_rank, tiling);
     plan_.values[id].base = plan_.values[input].base;
     plan_.values[id].order = std::move(order);
     plan_.steps.push_back({PlanStep::Kind::view, {input}, {id}, origin, std::move(primitive)});

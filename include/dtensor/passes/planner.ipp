@@ -9,7 +9,7 @@ namespace dtensor::detail {
 
 DTENSOR_INLINE bool is_requested_transfer(const Origin& origin) {
   const std::string_view op = origin.op;
-  return op == "relayout" || op == "relayout_like" || op == "copy_to_mesh";
+  return op == "relayout" || op == "relayout_like" || op == "copy_to_mesh" || op == "halo";
 }
 
 inline void refuse_unrequested(const Plan& plan, const PlanStep& step) {

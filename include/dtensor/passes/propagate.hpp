@@ -213,6 +213,10 @@ class Propagator {
       placed.results = {Tiling::of(argument->type.layout, argument->type.shape)};
     } else if (const auto* relayout = primitive_as<Relayout>(id)) {
       placed.needs = placed.results = {target_of(id, *relayout).value()};
+    } else if (const auto* pinned = primitive_as<Pinned>(id)) {
+      for (int i = 0; i < std::ssize(placed.operands); ++i) placed.needs.push_back(pinned->operand_tiling(i));
+      placed.results = {pinned->result_tiling()};
+      placed.kernel = graph_.node(id).primitive->kernel(graph_.call(id));
     } else if (!solve(placed, solved)) {
       return;
     }

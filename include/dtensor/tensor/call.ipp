@@ -184,8 +184,7 @@ DTENSOR_INLINE Fingerprint call_key(FunctionState& function, const CallInputs& i
   return key.finish();
 }
 
-/// Runs `body` in the current trace, and lays out its results as the function's options ask.
-inline CallResult run_body(const FunctionState& function, FunctionBody body, std::span<const AnyTensor> tensors,
+DTENSOR_INLINE CallResult run_body(const FunctionState& function, FunctionBody body, std::span<const AnyTensor> tensors,
                            std::span<const AnyVariable> variables) {
   CallResult result = body(tensors, variables);
   const std::vector<std::optional<Layout>>& layouts = function.options.output_layouts;

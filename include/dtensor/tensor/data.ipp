@@ -1,5 +1,6 @@
 #pragma once
 #include <dtensor/graph/primitives/structure.hpp>
+#include <dtensor/sharding/packing.hpp>
 #include <dtensor/tensor/data.hpp>
 #include <dtensor/tensor/trace.hpp>
 #include <set>
@@ -103,40 +104,15 @@ DTENSOR_INLINE AnyTensor distribute(const char* op, const EnginePtr& engine, con
   return make_handle(std::move(state));
 }
 
-/// The global shape of which `parts` are the shards. Throws Error if there is none.
-inline Shape packed_shape(std::span<const HostTensor> parts, const Layout& layout) {
-  const Mesh& mesh = layout.mesh();
-  if (std::ssize(parts) != mesh.size()) {
-    throw Error("mesh {{{}}} has {} devices, but {} parts were given. Give one for each.", mesh, mesh.size(),
-                parts.size());
-  }
+DTENSOR_INLINE AnyTensor pack(const EnginePtr& engine, std::span<const HostTensor> parts, const Layout& layout) try {
+  std::vector<Shape> shapes;
   for (const HostTensor& part : parts) {
-    require_rank(layout, part.shape());
     if (part.dtype() != parts[0].dtype()) {
       throw Error("the parts mix {} and {}. Convert them to one dtype.", parts[0].dtype(), part.dtype());
     }
+    shapes.push_back(part.shape());
   }
-  const Tiling axes = Tiling::of(layout, parts[0].shape());
-  Shape shape = Shape::filled(layout.rank(), 0);
-  for (int dim = 0; dim < layout.rank(); ++dim) {
-    for (int block = 0; block < layout.block_count(dim); ++block) {
-      shape[dim] = saturating_add(shape[dim], parts[axes.cuts[dim].axes.moved_to(mesh, 0, block)].shape()[dim]);
-    }
-  }
-  for (int position = 0; position < mesh.size(); ++position) {
-    const Shape expected = layout.local_shape(shape, mesh.devices()[position]);
-    if (parts[position].shape() != expected) {
-      throw Error(
-          "part {} has shape {}, but under {} a tensor of shape {} has {} there. Cut each split dimension into blocks "
-          "of ceil(size / devices).",
-          position, parts[position].shape(), describe(layout), shape, expected);
-    }
-  }
-  return shape;
-}
-
-DTENSOR_INLINE AnyTensor pack(const EnginePtr& engine, std::span<const HostTensor> parts, const Layout& layout) try {
-  const Shape shape = packed_shape(parts, layout);
+  const Shape shape = packed_shape(shapes, layout);
   const DType dtype = parts[0].dtype();
   ShardWriter writer(engine, shape, dtype, layout);
   const AxisList replicas = AxisList::of(writer.tiling().replica_axes());

@@ -60,6 +60,10 @@ struct TracedCall {
 /// Runs `body` into `trace`, on stand-ins for the call's operands and variables. `results` gets what it returns.
 CallResult trace_body(Trace& trace, const CallInputs& inputs, FunctionBody body, Values& results);
 
+/// Runs `body` in the current trace, and lays out its results as the function's options ask.
+CallResult run_body(const FunctionState& function, FunctionBody body, std::span<const AnyTensor> tensors,
+                    std::span<const AnyVariable> variables);
+
 /// The key of a call. Throws Error for a tensor that is traced or of another runtime.
 Fingerprint call_key(FunctionState& function, const CallInputs& inputs);
 

@@ -1,4 +1,4 @@
-// The two primitives that the planner knows by name.
+// The primitives that the planner knows by name.
 #pragma once
 #include <dtensor/graph/graph.hpp>
 
@@ -60,6 +60,15 @@ struct Relayout final : Primitive {
 Layout layout_on(const Mesh& mesh, const Layout& layout);
 /// The layout of `x`, if that is settled before planning: for arguments, and for relayouts that follow from them.
 std::optional<Layout> known_layout(Value x);
+
+/// Mixed into a primitive of one result that links values on different meshes, and so says itself how they lie. Each
+/// device of the result sees only the operands that it holds a part of.
+class Pinned {
+ public:
+  virtual ~Pinned() = default;
+  [[nodiscard]] virtual Tiling operand_tiling(int operand) const = 0;
+  [[nodiscard]] virtual Tiling result_tiling() const = 0;
+};
 
 /// Which of the call's scalars `primitive` is, if it is one.
 std::optional<int> parameter_index(const Primitive& primitive);
