@@ -4,6 +4,7 @@ project(dtensor VERSION 0.1.0 DESCRIPTION "Sharded tensors for C++" LANGUAGES CX
 option(DTENSOR_BUILD_TESTS "Build the tests, dtensor-conformance and the programs that tests run" ${PROJECT_IS_TOP_LEVEL})
 option(DTENSOR_BUILD_EXAMPLES "Build the examples and dtensor-bench" ${PROJECT_IS_TOP_LEVEL})
 option(DTENSOR_INSTALL "Add rules to install and package the library" ${PROJECT_IS_TOP_LEVEL})
+option(DTENSOR_USE_MPI "Build dtensor::mpi, if MPI is installed" ON)
 option(DTENSOR_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
 
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -19,6 +20,10 @@ endif()
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
+
+if(DTENSOR_USE_MPI)
+  find_package(MPI 3.1 QUIET COMPONENTS CXX)
+endif()
 
 add_subdirectory(src)
 if(DTENSOR_BUILD_EXAMPLES OR DTENSOR_BUILD_TESTS)

@@ -11,6 +11,11 @@ else()
   target_link_libraries(dtensor_examples INTERFACE dtensor::dtensor)
 endif()
 
+if(TARGET dtensor::mpi)
+  target_compile_definitions(dtensor_examples INTERFACE DTENSOR_EXAMPLES_MPI)
+  target_link_libraries(dtensor_examples INTERFACE dtensor::mpi)
+endif()
+
 file(GLOB mains CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp */main.cpp)
 list(REMOVE_ITEM mains gpt2/main.cpp)
 foreach(main IN LISTS mains)

@@ -86,3 +86,9 @@ dtensor_test(io dtensor::dtensor nlohmann_json::nlohmann_json)
 add_dependencies(test_io dtensor_tool)
 target_compile_definitions(test_io PRIVATE DTENSOR_TOOL="$<TARGET_FILE:dtensor_tool>"
                                            DTENSOR_KEPT_CHECKPOINTS="${CMAKE_CURRENT_SOURCE_DIR}/io/kept")
+
+if(TARGET dtensor::mpi)
+  target_compile_definitions(dtensor-conformance PRIVATE DTENSOR_CONFORMANCE_MPI)
+  target_link_libraries(dtensor-conformance PRIVATE dtensor::mpi)
+  include(mpi/tests.cmake)
+endif()

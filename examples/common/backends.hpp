@@ -4,6 +4,10 @@
 
 #include "command_line.hpp"
 
+#ifdef DTENSOR_EXAMPLES_MPI
+#include <dtensor/backends/mpi.hpp>
+#endif
+
 namespace examples {
 
 inline void add_backend_option(CommandLine& command_line, std::string& backend) {
@@ -15,6 +19,9 @@ inline void add_backend_option(CommandLine& command_line, std::string& backend) 
 template <class Program>
 void with_runtime(const std::string& backend, const dtensor::RuntimeOptions& options, const Program& program) {
   if (backend == "cpu") return program(dtensor::Runtime<dtensor::Cpu>(options));
+#ifdef DTENSOR_EXAMPLES_MPI
+  if (backend == "mpi") return program(dtensor::Runtime<dtensor::Mpi<dtensor::Cpu>>(options));
+#endif
   throw dtensor::Error(dtensor::ErrorCode::unsupported,
                        "this build has no {} backend. Install what it needs, and configure again.", backend);
 }

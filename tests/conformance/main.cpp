@@ -9,6 +9,10 @@
 #include "conformance/op_suites.hpp"
 #include "conformance/suites.hpp"
 
+#ifdef DTENSOR_CONFORMANCE_MPI
+#include <dtensor/backends/mpi.hpp>
+#endif
+
 namespace dtensor::conformance {
 namespace {
 
@@ -19,7 +23,7 @@ Runs the corpus files that DIR holds. Exits with 1 if a case fails, and 2 on bad
   --filter REGEX  the cases whose id contains a match
   --sample N      at most N cases of each file, evenly spread
   --seed N        other choices of mesh and layout (default 0)
-  --backend NAME  cpu (default)
+  --backend NAME  cpu (default), or mpi under mpirun
   --verbose       say why each case fails, with its mesh and layouts
 )";
 
@@ -36,6 +40,9 @@ struct Options {
 
 std::vector<Suite> backend_suites(const Options& options) {
   if (options.backend == "cpu") return op_suites<Cpu>(options.seed);
+#ifdef DTENSOR_CONFORMANCE_MPI
+  if (options.backend == "mpi") return op_suites<Mpi<Cpu>>(options.seed);
+#endif
   throw Failure("there is no backend '{}'. See --help.", options.backend);
 }
 
@@ -101,8 +108,16 @@ std::vector<Case> chosen_cases(const Suite& suite, const Options& options) {
   return sample;
 }
 
+/// Every process checks every result. The first one reports, and the others only if they find a failure.
+int process_index([[maybe_unused]] const Options& options) {
+#ifdef DTENSOR_CONFORMANCE_MPI
+  if (options.backend == "mpi") return Runtime<Mpi<Cpu>>().process_index();
+#endif
+  return 0;
+}
+
 /// Whether every case passed.
-bool run(const Suite& suite, const Options& options) {
+bool run(const Suite& suite, const Options& options, int process) {
   const std::vector<Case> cases = chosen_cases(suite, options);
   std::vector<std::string> failures;
   for (const Case& test : cases) {
@@ -111,6 +126,10 @@ bool run(const Suite& suite, const Options& options) {
     } catch (const std::exception& fault) {
       failures.push_back(options.verbose ? fmt::format("{}: {}", test.id, fault.what()) : test.id);
     }
+  }
+  if (process != 0) {
+    if (!failures.empty()) fmt::print(stderr, "rank {}: {} of {} failed\n", process, failures.size(), suite.name);
+    return failures.empty();
   }
   fmt::print("{}: {} passed, {} failed\n", suite.name, cases.size() - failures.size(), failures.size());
   for (const std::string& failure : failures) fmt::print("  {}\n", failure);
@@ -130,7 +149,8 @@ int main(int argc, char** argv) {
       return 0;
     }
     bool passed = true;
-    for (const Suite& suite : chosen_suites(options)) passed = run(suite, options) && passed;
+    const int process = process_index(options);
+    for (const Suite& suite : chosen_suites(options)) passed = run(suite, options, process) && passed;
     return passed ? 0 : 1;
   } catch (const std::exception& fault) {
     fmt::print(stderr, "dtensor-conformance: {}\n", fault.what());

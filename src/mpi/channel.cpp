@@ -1,0 +1,248 @@
+#include "mpi/channel.hpp"
+
+#include "mpi/report.hpp"
+
+namespace dtensor::mpi {
+namespace {
+
+constexpr int data_tag = 0;
+constexpr int stamp_tag = 1;
+constexpr int notice_tag = 2;
+constexpr int subgroup_tag = 3;
+
+constexpr char stuck_notice = 's';
+constexpr char verdict_notice = 'v';
+/// Short enough that MPI libraries send it without waiting for the receiver.
+constexpr std::size_t max_notice_bytes = 1000;
+
+MPI_Comm duplicate(MPI_Comm parent, Seconds timeout) {
+  std::unique_lock lock(library_mutex());
+  int is_between_groups = 0;
+  if (parent != MPI_COMM_NULL) MPI_Comm_test_inter(parent, &is_between_groups);
+  if (parent == MPI_COMM_NULL || is_between_groups != 0) {
+    throw Error("Mpi: the communicator is null or an intercommunicator. Pass an intracommunicator that has this rank.");
+  }
+  auto copy = std::make_unique<MPI_Comm>(MPI_COMM_NULL);
+  MPI_Request request = MPI_REQUEST_NULL;
+  int code = MPI_Comm_idup(parent, copy.get(), &request);
+  const Backoff backoff(0, /*is_crowded=*/true);
+  for (int done = 0; code == MPI_SUCCESS && backoff.waited() < timeout;) {
+    code = MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    if (code == MPI_SUCCESS && done != 0) return *copy;
+    lock.unlock();
+    static_cast<void>(backoff.pause());
+    lock.lock();
+  }
+  abandon_library(std::move(copy));
+  if (code != MPI_SUCCESS) throw Error(ErrorCode::communication, "Mpi: MPI failed: {}", error_text(code));
+  throw Error(ErrorCode::communication,
+              "Mpi: not every rank of the communicator made the runtime within {:g} s. Make it on all of them.",
+              timeout.count());
+}
+
+template <class Byte, class Start>
+void for_each_message(std::span<Byte> bytes, const Start& start) {
+  for (std::int64_t done = 0; done < std::ssize(bytes); done += max_message_bytes) {
+    start(bytes.data() + done, static_cast<int>(std::min(max_message_bytes, std::ssize(bytes) - done)));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Channel> Channel::open(MPI_Comm parent, Seconds timeout) {
+  start_library();
+  require_calling_thread();
+  sweep_channels();
+  auto channel = std::make_shared<Channel>(duplicate(parent, timeout), timeout);
+  watch(channel);
+  return channel;
+}
+
+Channel::Channel(MPI_Comm communicator, Seconds timeout) : communicator_(communicator), timeout_(timeout) {
+  const std::lock_guard lock(library_mutex());
+  MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(communicator_, &rank_);
+  MPI_Comm_size(communicator_, &size_);
+}
+
+void Channel::require_unbroken() const {
+  if (is_broken_) throw Error(ErrorCode::communication, "the runtime cannot be used since this failure: {}", failure_);
+}
+
+void Channel::require_usable() const {
+  require_unbroken();
+  if (has_ended_) {
+    throw Error(ErrorCode::failed_precondition, "MPI has ended. Finish with the runtime before calling MPI_Finalize.");
+  }
+  require_calling_thread();
+}
+
+MPI_Comm Channel::communicator_of(const std::vector<int>& ranks) {
+  if (std::ssize(ranks) == size_) return communicator_;
+  if (const auto known = subgroups_.find(ranks); known != subgroups_.end()) return known->second;
+  const std::lock_guard lock(library_mutex());
+  MPI_Group all = MPI_GROUP_NULL;
+  MPI_Group some = MPI_GROUP_NULL;
+  MPI_Comm made = MPI_COMM_NULL;
+  check(MPI_Comm_group(communicator_, &all));
+  check(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &some));
+  check(MPI_Comm_create_group(communicator_, some, subgroup_tag, &made));
+  MPI_Comm_set_errhandler(made, MPI_ERRORS_RETURN);
+  MPI_Group_free(&some);
+  MPI_Group_free(&all);
+  return subgroups_[ranks] = made;
+}
+
+void Channel::send(Requests& requests, int peer, std::span<const std::byte> bytes) {
+  requests.bytes += std::ssize(bytes);
+  for_each_message(bytes, [&](const std::byte* data, int count) {
+    start(requests, [&](MPI_Request* request) { return MPI_Isend(data, count, MPI_BYTE, peer, data_tag, communicator_, request); });
+  });
+}
+
+void Channel::receive(Requests& requests, int peer, std::span<std::byte> bytes) {
+  requests.bytes += std::ssize(bytes);
+  for_each_message(bytes, [&](std::byte* data, int count) {
+    start(requests, [&](MPI_Request* request) { return MPI_Irecv(data, count, MPI_BYTE, peer, data_tag, communicator_, request); });
+  });
+}
+
+bool Channel::test(Requests& requests) {
+  const std::lock_guard lock(library_mutex());
+  int done = 0;
+  check(MPI_Testall(static_cast<int>(requests.handles.size()), requests.handles.data(), &done, MPI_STATUSES_IGNORE));
+  if (done != 0) requests.handles.clear();
+  return done != 0;
+}
+
+void Channel::wait(Requests& requests, std::string_view call) {
+  if (requests.handles.empty() || test(requests)) return;
+  const Backoff backoff(requests.bytes, is_crowded_);
+  while (true) {
+    const bool is_long = backoff.pause();
+    if (test(requests)) return;
+    if (!is_long) continue;
+    read_notices();
+    if (notices_.verdict || !notices_.calls.empty() || backoff.waited() > timeout_) call_roll(call, false);
+  }
+}
+
+Stamp Channel::pass(const Stamp& stamp, int to, int from, std::string_view call) {
+  sent_ = stamp;
+  Requests requests;
+  start(requests, [&](MPI_Request* request) {
+    return MPI_Isend(&sent_, sizeof(Stamp), MPI_BYTE, to, stamp_tag, communicator_, request);
+  });
+  start(requests, [&](MPI_Request* request) {
+    return MPI_Irecv(&received_, sizeof(Stamp), MPI_BYTE, from, stamp_tag, communicator_, request);
+  });
+  wait(requests, call);
+  if (received_.team == stamp.team) return received_;
+  if (received_.team >= Stamp::left_broken) call_roll(call, received_.team != Stamp::left_broken);
+  fail(call, describe_departure(from, received_.team == Stamp::left_by_exception));
+}
+
+void Channel::check(int code) {
+  if (code == MPI_SUCCESS || is_broken_) return;
+  fail("", fmt::format("MPI failed on rank {}: {}", rank_, error_text(code)));
+}
+
+void Channel::announce(char kind, std::string_view text) {
+  const std::lock_guard lock(library_mutex());
+  const auto notice = std::make_shared<const std::string>(kind + std::string(text.substr(0, max_notice_bytes)));
+  keep(notice);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    announcements_.handles.push_back(MPI_REQUEST_NULL);
+    MPI_Isend(notice->data(), static_cast<int>(notice->size()), MPI_CHAR, peer, notice_tag, communicator_,
+              &announcements_.handles.back());
+  }
+}
+
+void Channel::read_notices() {
+  const std::lock_guard lock(library_mutex());
+  while (true) {
+    int found = 0;
+    int length = 0;
+    MPI_Status status;
+    check(MPI_Iprobe(MPI_ANY_SOURCE, notice_tag, communicator_, &found, &status));
+    if (found == 0) return;
+    MPI_Get_count(&status, MPI_CHAR, &length);
+    std::string notice(length, ' ');
+    check(MPI_Recv(notice.data(), length, MPI_CHAR, status.MPI_SOURCE, notice_tag, communicator_, MPI_STATUS_IGNORE));
+    (notice[0] == stuck_notice ? notices_.calls[status.MPI_SOURCE] : notices_.verdict.emplace()) = notice.substr(1);
+  }
+}
+
+void Channel::call_roll(std::string_view call, bool is_mismatch) {
+  // A rank that is waiting answers within milliseconds, unless its host is very busy.
+  const Seconds patience(2);
+  read_notices();
+  if (!notices_.verdict) announce(stuck_notice, notices_.calls[rank_] = first_line(call));
+  const Backoff backoff(0, /*is_crowded=*/true);
+  while (!notices_.verdict && std::ssize(notices_.calls) < size_ && backoff.waited() < patience) {
+    static_cast<void>(backoff.pause());
+    read_notices();
+  }
+  if (notices_.verdict) fail(call, *notices_.verdict);
+  fail(call, describe_roll(notices_.calls, size_, is_mismatch ? std::nullopt : std::optional(timeout_)));
+}
+
+void Channel::fail(std::string_view call, const std::string& verdict) {
+  failure_ = call.empty() ? verdict : fmt::format("{} Rank {} was in \"{}\".", verdict, rank_, first_line(call));
+  is_broken_ = true;
+  if (!notices_.verdict) announce(verdict_notice, verdict);
+  // A first message to a rank leaves only once the connection is made, which takes some polling.
+  const Backoff backoff(0, /*is_crowded=*/true);
+  while (!test(announcements_) && backoff.waited() < Seconds(0.2)) static_cast<void>(backoff.pause());
+  throw Error(ErrorCode::communication, "{}", failure_);
+}
+
+void Channel::close(bool by_exception) {
+  const std::lock_guard lock(library_mutex());
+  if (!parting_) parting_ = is_broken_ ? Stamp::left_broken : by_exception ? Stamp::left_by_exception : Stamp::left;
+  if (farewells_.empty() && !has_ended_ && may_call_from_this_thread()) say_farewell();
+}
+
+// A farewell takes the place of the next stamp, so whoever waits for this rank finds it.
+void Channel::say_farewell() {
+  farewells_.resize(size_, {parting_.value_or(Stamp::left)});
+  const auto next_request = [&] {
+    farewell_requests_.handles.push_back(MPI_REQUEST_NULL);
+    return &farewell_requests_.handles.back();
+  };
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    MPI_Isend(&farewells_[rank_], sizeof(Stamp), MPI_BYTE, peer, stamp_tag, communicator_, next_request());
+    if (!is_broken_) MPI_Irecv(&farewells_[peer], sizeof(Stamp), MPI_BYTE, peer, stamp_tag, communicator_, next_request());
+  }
+}
+
+// A communicator on which a message may yet arrive is never freed, lest a later one inherit that message.
+bool Channel::try_to_free() {
+  if (!parting_ || has_ended_) return false;
+  close(/*by_exception=*/false);
+  int done = 0;
+  auto& handles = farewell_requests_.handles;
+  if (MPI_Testall(static_cast<int>(handles.size()), handles.data(), &done, MPI_STATUSES_IGNORE) != MPI_SUCCESS) return false;
+  if (done == 0) return false;
+  handles.clear();
+  if (std::ranges::any_of(farewells_, [](const Stamp& stamp) { return stamp.team >= Stamp::left_broken; })) return false;
+  for (auto& [ranks, subgroup] : subgroups_) MPI_Comm_free(&subgroup);
+  MPI_Comm_free(&communicator_);
+  has_ended_ = true;
+  return true;
+}
+
+bool Channel::end() {
+  if (has_ended_) return false;
+  const Backoff backoff(0, /*is_crowded=*/true);
+  while (!try_to_free()) {
+    has_ended_ = is_broken_ || farewell_requests_.handles.empty() || backoff.waited() > timeout_;
+    if (has_ended_) return false;
+    static_cast<void>(backoff.pause());
+  }
+  return true;
+}
+
+}  // namespace dtensor::mpi

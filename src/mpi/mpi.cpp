@@ -1,0 +1,133 @@
+#include <charconv>
+#include <cstdlib>
+#include <dtensor/backends/mpi.hpp>
+#include <dtensor/core/text.hpp>
+#include <sstream>
+
+#include "mpi/cores.hpp"
+#include "mpi/runner.hpp"
+
+namespace dtensor::detail {
+namespace {
+
+mpi::Seconds timeout_from(std::optional<std::chrono::milliseconds> chosen) {
+  if (chosen) {
+    if (chosen->count() <= 0) throw Error(ErrorCode::out_of_range, "Mpi: the timeout is {} ms. Use 1 or more.", chosen->count());
+    return *chosen;
+  }
+  const char* setting = std::getenv("DTENSOR_MPI_TIMEOUT");
+  const std::string_view text = trim(setting != nullptr ? setting : "");
+  if (text.empty()) return std::chrono::minutes(5);
+  double seconds = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), seconds).ptr != text.data() + text.size() || !(seconds > 0)) {
+    throw Error("Mpi: DTENSOR_MPI_TIMEOUT is '{}'. Use a number of seconds above 0.", text);
+  }
+  return mpi::Seconds(seconds);
+}
+
+}  // namespace
+
+struct AnyMpi::State {
+  State(const RuntimeOptions& options, MPI_Comm communicator, mpi::Seconds timeout, Wrap wrap)
+      : group(communicator, timeout, options.devices),
+        call(fmt::format("Runtime: {} devices", options.devices)),
+        local(wrap(share_of(options), group)),
+        runner(group, *local.devices, all_have_links() ? local.link : nullptr),
+        memories(gather_memories()) {
+    group.attend(*local.devices);
+  }
+
+  RuntimeOptions share_of(RuntimeOptions options) {
+    const mpi::CoreShare cores = mpi::share_cores(group, call);
+    group.channel().set_crowded(cores.is_crowded);
+    options.devices = std::max(group.owners().count(), 1);
+    if (options.threads == 0) options.threads = cores.threads;
+    return options;
+  }
+
+  bool all_have_links() { return std::ranges::count(group.all_gather(call, local.link != nullptr ? "link" : ""), "") == 0; }
+
+  /// A memory is known by the first device that has it.
+  std::vector<int> gather_memories() {
+    std::map<int, DeviceId> firsts;
+    std::vector<DeviceId> own(group.owners().count());
+    for (int i = 0; i < std::ssize(own); ++i) {
+      own[i] = firsts.try_emplace(local.devices->memory_of(i), group.owners().first() + i).first->second;
+    }
+    std::istringstream all(join(group.all_gather(call, join(own, " ")), " "));
+    return {std::istream_iterator<int>(all), std::istream_iterator<int>()};
+  }
+
+  [[nodiscard]] DeviceId local_number(DeviceId device) const { return device - group.owners().first(); }
+
+  mpi::Group group;
+  std::string call;
+  Wrapped local;
+  mpi::Runner runner;
+  std::vector<int> memories;
+};
+
+struct AnyMpi::Compiled {
+  /// On a single rank, the local backend's.
+  std::shared_ptr<const void> whole;
+  mpi::Schedule schedule;
+};
+
+AnyMpi::AnyMpi(const RuntimeOptions& options, MPI_Comm communicator, std::optional<std::chrono::milliseconds> timeout, Wrap wrap)
+    : state_(std::make_unique<State>(options, communicator, timeout_from(timeout), wrap)) {}
+
+AnyMpi::~AnyMpi() {
+  mpi::Channel& channel = state_->group.channel();
+  if (!channel.is_broken()) return;
+  // MPI may yet write into the devices' memory.
+  channel.close(/*by_exception=*/false);
+  channel.keep(std::shared_ptr<State>(std::move(state_)));
+}
+
+std::byte* AnyMpi::allocate(DeviceId device, std::size_t bytes) {
+  state_->group.channel().require_unbroken();
+  return wrapped().allocate(state_->local_number(device), bytes);
+}
+
+void AnyMpi::deallocate(DeviceId device, std::byte* address, std::size_t bytes) {
+  if (state_->group.channel().is_broken()) return state_->group.channel().keep({std::shared_ptr<void>(), address});
+  wrapped().deallocate(state_->local_number(device), address, bytes);
+}
+
+void AnyMpi::write(DeviceId device, std::byte* address, std::span<const std::byte> host) {
+  wrapped().write(state_->local_number(device), address, host);
+}
+
+void AnyMpi::read(DeviceId device, const std::byte* address, std::span<std::byte> host) {
+  state_->group.throw_fault();
+  wrapped().read(state_->local_number(device), address, host);
+}
+
+AnyMpi::Executable AnyMpi::compile(backend::Program program) const {
+  auto compiled = std::make_shared<Compiled>();
+  if (processes() == nullptr) {
+    compiled->whole = wrapped().compile(std::move(program));
+  } else {
+    compiled->schedule = mpi::make_schedule(std::move(program), state_->group.owners(), wrapped(), state_->runner.has_link());
+  }
+  return compiled;
+}
+
+void AnyMpi::run(const Executable& executable, const backend::Frame& frame) {
+  if (processes() == nullptr) return wrapped().run(executable->whole.get(), frame);
+  state_->runner.run(executable->schedule, frame);
+}
+
+void AnyMpi::synchronize() {
+  state_->group.channel().require_unbroken();
+  wrapped().synchronize();
+  state_->group.throw_fault();
+}
+
+bool AnyMpi::supports(const backend::Kernel& kernel) const { return wrapped().supports(kernel); }
+int AnyMpi::memory_of(DeviceId device) const { return state_->memories[device]; }
+bool AnyMpi::is_local(DeviceId device) const { return state_->group.owners().is_local(device); }
+backend::ProcessGroup* AnyMpi::processes() const { return state_->group.count() > 1 ? &state_->group : nullptr; }
+Devices& AnyMpi::wrapped() const { return *state_->local.devices; }
+
+}  // namespace dtensor::detail

@@ -1,0 +1,21 @@
+# Tests that run under mpiexec. Some take every core, and some wait for a timeout, so they run alone.
+add_executable(test_mpi mpi/failures.cpp mpi/transfers.cpp mpi/world.cpp passes/random_program.cpp)
+target_include_directories(test_mpi PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_mpi PRIVATE dtensor_test_main dtensor_contract dtensor::mpi)
+dtensor_test_code(test_mpi)
+
+function(dtensor_mpi_test name script)
+  add_test(NAME mpi_${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mpi/${script} ${ARGN})
+  set_tests_properties(mpi_${name} PROPERTIES LABELS mpi RUN_SERIAL ON TIMEOUT 300 ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE}
+    SKIP_REGULAR_EXPRESSION "SKIPPED:|holds no corpus file")
+endfunction()
+
+dtensor_mpi_test(2_ranks launch 2 $<TARGET_FILE:test_mpi>)
+dtensor_mpi_test(3_ranks launch 3 $<TARGET_FILE:test_mpi>)
+dtensor_mpi_test(8_ranks launch 8 $<TARGET_FILE:test_mpi> [mpi])
+foreach(ranks_and_cases IN ITEMS "2;300" "3;60" "8;20")
+  list(GET ranks_and_cases 0 ranks)
+  list(GET ranks_and_cases 1 cases)
+  dtensor_mpi_test(conformance_${ranks}_ranks launch ${ranks} $<TARGET_FILE:dtensor-conformance> ${shared_dir}/conformance
+    --backend mpi --sample ${cases} --verbose)
+endforeach()
