@@ -8,11 +8,18 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Kind = Schedule::Action::Kind;
 
-/// A frame for the local backend, whose observer still hears the user's numbers for devices.
+/// A frame for the local backend, whose observer and host functions still get the user's numbers for devices.
 class LocalFrame final : public backend::Observer {
  public:
-  explicit LocalFrame(const backend::Frame& outer) : frame(outer), observer_(outer.observer) {
+  LocalFrame(const backend::Frame& outer, DeviceId first_device) : frame(outer), observer_(outer.observer) {
     if (observer_ != nullptr) frame.observer = this;
+    for (const backend::HostFunction& function : outer.host_functions) {
+      functions_.emplace_back([&function, first_device](backend::Task task, const backend::Frame& inner) {
+        task.device += first_device;
+        function(task, inner);
+      });
+    }
+    frame.host_functions = functions_;
   }
 
   void record(const backend::Step& step, DeviceId device, Time start, Time stop) override {
@@ -23,6 +30,7 @@ class LocalFrame final : public backend::Observer {
 
  private:
   backend::Observer* observer_;
+  std::vector<backend::HostFunction> functions_;
 };
 
 /// The staging buffer of one run.
@@ -58,7 +66,7 @@ class Runner::Run {
         channel_(runner.group_.channel()),
         schedule_(schedule),
         observer_(frame.observer),
-        local_(frame),
+        local_(frame, runner.group_.owners().first()),
         staging_(runner.local_, channel_, schedule.staging_bytes),
         is_mirrored_(!runner.has_link() && !runner.local_.has_host_memory()) {
     buffers_.append(frame.buffers.first(schedule.staging_buffer));
@@ -157,7 +165,7 @@ void Runner::run(const Schedule& schedule, const backend::Frame& frame) {
   const std::optional<Schedule::Meeting>& meeting = schedule.meeting;
   if (!meeting && schedule.exchanges.empty()) {
     group_.channel().require_unbroken();
-    LocalFrame local(frame);
+    LocalFrame local(frame, group_.owners().first());
     for (const auto& stretch : schedule.stretches) {
       group_.attempt([&] { local_.run(stretch.get(), local.frame); });
     }

@@ -57,7 +57,11 @@ class Scheduler {
     result_.meeting = meeting_of(program, owners_, has_link);
     result_.staging_buffer = program.buffer_count;
     const bool one_device_each = result_.meeting && result_.meeting->team.ranks.size() == program.rendezvous->devices.size();
-    const auto reserve = [&](std::int64_t bytes) { return staging_.take(bytes); };
+    const auto reserve = [&](std::int64_t bytes) {
+      const std::int64_t offset = staging_.take(bytes);
+      result_.staging_bytes = std::max(result_.staging_bytes, offset + bytes);
+      return offset;
+    };
     const RoutingContext context{owners_, local_.has_host_memory() && !has_link, result_.meeting && !has_link,
                                  one_device_each, program.buffer_count, reserve};
     is_cut_ = std::ranges::any_of(program.steps, [&](const Step& step) { return crosses_ranks(step, context); });
@@ -72,7 +76,6 @@ class Scheduler {
     }
     while (!in_flight_.empty()) finish(0);
     end_stretch();
-    result_.staging_bytes = staging_.size();
     return std::move(result_);
   }
 

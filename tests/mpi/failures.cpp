@@ -18,17 +18,19 @@ void check_usable(const Runtime& mpi) { CHECK(dt::to_host(all_reduce(addends(mpi
 TEST_CASE("pitfall 22: mismatched collectives are reported with both sides", "[mpi][pitfall]") {
   const Runtime mpi = make_runtime();
   const bool odd = world().is_last();
-  const auto both = [](const char* usual, const char* other) {
-    return mentions("Rank 0") && mentions(usual) && mentions(last_rank()) && mentions(other);
-  };
-  CHECK_THROWS_WITH(all_reduce(addends(mpi, odd ? 12 : 8)), both("all-reduce of f32[8]", "all-reduce of f32[12]"));
-  CHECK_THROWS_WITH(all_reduce(addends(mpi, 8, odd ? dt::DType::f64 : dt::DType::f32)), both("f32[8]", "f64[8]"));
+  const auto first = mentions("Rank 0 is in");
+  const auto last = mentions(last_rank() + " is in");
+  CHECK_THROWS_WITH(all_reduce(addends(mpi, odd ? 12 : 8)),
+                    first && mentions("all-reduce of f32[8]") && last && mentions("all-reduce of f32[12]"));
+  CHECK_THROWS_WITH(all_reduce(addends(mpi, 8, odd ? dt::DType::f64 : dt::DType::f32)),
+                    first && mentions("f32[8]") && last && mentions("f64[8]"));
   CHECK_THROWS_WITH(dt::relayout(addends(mpi, 8), dt::Layout(world().line(), odd ? "x" : "-")),
-                    both("all-reduce", "reduce-scatter"));
+                    first && mentions("all-reduce") && last && mentions("reduce-scatter"));
 
   const Tensor rows = dt::distribute(mpi, counting({8}), dt::Layout(world().line(), "x"));
-  CHECK_THROWS_WITH(odd ? dt::max(rows) : dt::sum(rows), both("sum", "max"));
-  CHECK_THROWS_WITH(odd ? mpi.synchronize() : static_cast<void>(dt::to_host(rows)), both("to_host", "synchronize"));
+  CHECK_THROWS_WITH(odd ? dt::max(rows) : dt::sum(rows), mentions("sum:") && mentions("max:"));
+  CHECK_THROWS_WITH(odd ? mpi.synchronize() : static_cast<void>(dt::to_host(rows)),
+                    mentions("to_host") && mentions("synchronize"));
   CHECK(error_code_of([&] { all_reduce(addends(mpi, odd ? 12 : 8)); }) == dt::ErrorCode::communication);
   check_usable(mpi);
 }
@@ -88,7 +90,7 @@ TEST_CASE("a fault in one rank's data is thrown on all, and the runtime stays us
   ids.back() = 77;
   const Tensor table = dt::broadcast(mpi, counting({5, 2}), world().line());
   const Tensor bad = dt::distribute(mpi, dt::HostTensor({world().size}, ids), dt::Layout(world().line(), "x"));
-  const auto names_it = mentions(last_rank() + " failed") && mentions(fmt::format("device {}", world().size - 1));
+  const auto names_it = mentions(fmt::format("rank {0} failed: take on device {0}", world().size - 1));
 
   CHECK_THROWS_WITH(dt::to_host(dt::take(table, bad, 0)), names_it && mentions("77"));
   check_usable(mpi);

@@ -1,4 +1,5 @@
 // Data that crosses between ranks arrives as it would in one process, by the route that suits it.
+#include <dtensor/sharding/tiling.hpp>
 #include <numeric>
 
 #include "mpi/cores.hpp"
@@ -55,7 +56,7 @@ std::int64_t sum_over_ranks(std::int64_t value) {
 }
 
 TEST_CASE("every transfer gives each rank the very bits that one process has", "[mpi]") {
-  const int devices = GENERATE_COPY(world().size, 8);
+  const int devices = GENERATE(true, false) ? world().size : 8;
   const CpuRuntime alone({.devices = devices, .threads = 1});
   for (const auto& [name, ranks] : every_transport(devices)) {
     for (std::uint64_t seed = 0; seed < 60; ++seed) {
@@ -77,7 +78,7 @@ TEST_CASE("every transfer gives each rank the very bits that one process has", "
 }
 
 TEST_CASE("random programs and their gradients give the one-device answer", "[mpi]") {
-  const int devices = GENERATE_COPY(world().size, 8);
+  const int devices = GENERATE(true, false) ? world().size : 8;
   const CpuRuntime one({.threads = 1});
   const auto transports = every_transport(devices);
   const auto gradient_of = [](const RandomProgram& program) {
