@@ -1,5 +1,7 @@
 // All that a user of the CPU backend, or of a backend of their own, needs.
 #pragma once
+#include <dtensor/ops/embedding.hpp>
+#include <dtensor/ops/sparse.hpp>
 #include <dtensor/backends/cpu.hpp>
 #include <dtensor/function/compile.hpp>
 #include <dtensor/function/explain.hpp>

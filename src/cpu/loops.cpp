@@ -51,6 +51,7 @@ void fill(Loops& loops, Isa isa) {
   DTENSOR_FOR_ISA(isa, add_elementwise_loops)(loops);
   DTENSOR_FOR_ISA(isa, add_copy_loops)(loops);
   DTENSOR_FOR_ISA(isa, add_row_loops)(loops);
+  DTENSOR_FOR_ISA(isa, add_sparse_loops)(loops);
 }
 
 }  // namespace

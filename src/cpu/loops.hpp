@@ -44,6 +44,34 @@ struct RowLoops {
                              double epsilon) = nullptr;
 };
 
+/// How many entries ahead a sparse product fetches rows.
+inline constexpr Index sparse_lookahead = 16;
+
+/// The entries of a row come after those of the row before, up to `end`.
+struct SparseRow {
+  Index offset;
+  Index end;
+};
+
+/// Entries of a sparse matrix. Each pairs a row of `by_row` with one of `by_column`, which have contiguous columns.
+struct SparseBlock {
+  const SparseRow* rows;
+  Index row_count;
+  /// Into `by_column`, for each entry and then `sparse_lookahead` more.
+  const Index* offsets;
+  const void* values;
+  void* by_row;
+  void* by_column;
+  Index columns;
+};
+using SparseLoop = void (*)(const SparseBlock& block);
+
+/// These add each value times one of its rows to the other: to that of `by_row`, or to that of `by_column`.
+struct SparseLoops {
+  SparseLoop combine = nullptr;
+  SparseLoop spread = nullptr;
+};
+
 /// An array indexed by an enum.
 template <class Key, Key last, class Value>
 struct Table {
@@ -69,6 +97,7 @@ struct Loops {
   ByReduction<ByDType<ReduceLoop>> reduce_columns;
   /// For f64 and f32.
   ByDType<RowLoops> rows;
+  ByDType<SparseLoops> sparse;
 };
 
 const Loops& loops_for(Isa isa);
@@ -80,5 +109,6 @@ void copy_tile(const Loops& loops, Index rows, Index columns, DType from_dtype, 
 DTENSOR_DECLARE_PER_ISA(void add_elementwise_loops(Loops& loops))
 DTENSOR_DECLARE_PER_ISA(void add_copy_loops(Loops& loops))
 DTENSOR_DECLARE_PER_ISA(void add_row_loops(Loops& loops))
+DTENSOR_DECLARE_PER_ISA(void add_sparse_loops(Loops& loops))
 
 }  // namespace dtensor::cpu

@@ -63,5 +63,6 @@ OperationPtr prepare(const backend::Contract& kernel, const backend::Task& task,
 OperationPtr prepare(const backend::Attention& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::AttentionGradient& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::Convolution& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::SparseContract& kernel, const backend::Task& task, const Loops& loops);
 
 }  // namespace dtensor::cpu

@@ -1,5 +1,6 @@
 #pragma once
 #include <dtensor/function/forward_pass.hpp>
+#include <dtensor/graph/primitives/sparse.hpp>
 
 namespace dtensor::detail {
 
@@ -61,6 +62,8 @@ inline Values checked_gradients(const char* op, Trace& trace, ValueSpan values, 
     }
     const bool elsewhere = gradient && trace.graph.mesh(gradient.id()) != trace.graph.mesh(values[i].id());
     checked.push_back(elsewhere ? build::relayout_like(gradient, values[i]) : gradient);
+    if (gradient && is_sparse(values[i])) checked.back() = build::sample(values[i], checked.back());
+    if (gradient && !is_sparse(values[i]) && is_sparse(gradient)) checked.back() = build::to_dense(checked.back());
   }
   return checked;
 }

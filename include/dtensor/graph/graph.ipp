@@ -25,6 +25,10 @@ DTENSOR_INLINE Values Graph::add(std::shared_ptr<const Primitive> primitive, Val
                                  const NodeOptions& options) {
   std::optional<Mesh> target = options.mesh;
   if (!target && !is_identity(*primitive)) target = common_mesh(operands);
+  const auto sparse = [](const Value& operand) { return operand.type().sparse_rank > 0; };
+  if (!primitive->takes_sparse() && std::any_of(operands.begin(), operands.end(), sparse)) {
+    throw Error(ErrorCode::unsupported, "this takes no sparse tensor. Convert it with to_dense.");
+  }
   const ValueTypes types = primitive->infer(operands);
   for (const ValueType& result : types) checked_bytes(result.shape, result.dtype);
   Node node{std::move(primitive), {}, 0, 0, origin, options.split_like ? producer(options.split_like.id()) : -1};

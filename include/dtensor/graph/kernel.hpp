@@ -3,6 +3,7 @@
 // Views have any strides, zero and negative ones too, and any of their sizes may be 0. Outputs never overlap
 // themselves, and overlap inputs only where a kernel says so. f16 and bf16 are computed in f32 and rounded once.
 #pragma once
+#include <dtensor/graph/sparse_kernel.hpp>
 #include <dtensor/graph/expression.hpp>
 #include <dtensor/sharding/pattern.hpp>
 #include <dtensor/sharding/reduction.hpp>
@@ -145,7 +146,7 @@ struct HostCall {
 
 /// Later releases add optional kernels, so leave a default branch when visiting one.
 using Kernel = std::variant<Move, Map, Reduce, Scan, Contract, Gather, Scatter, Sort, ArgReduce, Softmax, Normalize,
-                            NormalizeGradient, Attention, AttentionGradient, Convolution, HostCall>;
+                            NormalizeGradient, Attention, AttentionGradient, Convolution, HostCall, SparseContract>;
 
 /// Whether a backend may decline `kernel`.
 inline bool is_optional(const Kernel& kernel) {

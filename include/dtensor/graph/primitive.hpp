@@ -32,6 +32,9 @@ class Primitive {
   /// False keeps equal calls apart.
   [[nodiscard]] virtual bool mergeable() const { return true; }
 
+  /// Whether an operand may be sparse.
+  [[nodiscard]] virtual bool takes_sparse() const { return false; }
+
   /// The types of the results. Throws Error for bad operands; the op's name and operands are added to the message.
   [[nodiscard]] virtual ValueTypes infer(ValueSpan operands) const = 0;
 
@@ -111,6 +114,7 @@ class IdentityPrimitive : public Primitive {
  public:
   explicit IdentityPrimitive(std::size_t results = 1) : results_(results) {}
 
+  [[nodiscard]] bool takes_sparse() const override { return true; }
   [[nodiscard]] ValueTypes infer(ValueSpan operands) const override {
     ValueTypes types;
     for (const Value& operand : operands.first(results_)) types.push_back(operand.type());

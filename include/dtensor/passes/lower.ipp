@@ -25,8 +25,8 @@ class Lowering {
       add(plan_.steps[index]);
       if (index + 1 == bucket_end_) finish_bucket();
     }
-    HazardTracker hazards(result_.program.buffer_count);
-    for (backend::Step& step : result_.program.steps) hazards.add(step);
+    for (SparseStage& stage : result_.stages) complete(stage.before);
+    complete(result_.program);
     return std::move(result_);
   }
 
@@ -38,8 +38,15 @@ class Lowering {
   DeviceId device_at(int value, int position) const { return tiling_of(value).mesh.devices()[position]; }
   int memory_at(int value, int position) const { return topology_.memory[device_at(value, position)]; }
 
+  void complete(backend::Program& program) const {
+    program.buffer_count = result_.program.buffer_count;
+    HazardTracker hazards(program.buffer_count);
+    for (backend::Step& step : program.steps) hazards.add(step);
+  }
+
   int number_buffers(const StoredType& type) {
     const int first = result_.program.buffer_count;
+    if (type.sparse_rank > 0) return first;
     result_.program.buffer_count += std::ssize(sharings_.of(Tiling::of(type.layout, type.shape))->local_leaders());
     return first;
   }
@@ -74,6 +81,10 @@ class Lowering {
     for (const int position : sharing_of(value).local_leaders()) {
       const int index = static_cast<int>(views_[value].size());
       View& view = views_[value].emplace_back(outline(value, position));
+      if (stored.sparse_rank > 0) {
+        view.buffer = index;
+        continue;
+      }
       view.strides = stored.order.value().strides(view.shape);
       const std::int64_t bytes = view.shape.elements() * size_of(view.dtype);
       if (bytes == 0) continue;
@@ -90,8 +101,32 @@ class Lowering {
   void add(const PlanStep& step) {
     if (step.kind == PlanStep::Kind::view) return add_view(step);
     for (const int output : step.outputs) store(output);
-    if (step.kind == PlanStep::Kind::transfer || step.copies_operand) add_transfer(step);
-    if (step.kind == PlanStep::Kind::compute) add_compute(step);
+    if (step.copies_operand) add_transfer(step);
+    if (touches_sparse(plan_, step)) return add_sparse(step);
+    return step.kind == PlanStep::Kind::transfer ? add_transfer(step) : add_compute(step);
+  }
+
+  void add_sparse(const PlanStep& step) {
+    const int output = step.outputs[0];
+    SparseStage& stage = result_.stages.emplace_back();
+    stage.before.steps = std::exchange(result_.program.steps, {});
+    stage.step = static_cast<int>(&step - plan_.steps.data());
+    stage.holders = holders_of(tiling_of(output).mesh, sharing_of(output));
+    if (step.kind == PlanStep::Kind::transfer) {
+      stage.route = route_sparse(tiling_of(step.inputs[0]), tiling_of(output), topology_, sharings_);
+      return;
+    }
+    for (const int position : sharing_of(output).local_leaders()) stage.shards.push_back(shards_at(step, position));
+  }
+
+  backend::Task shards_at(const PlanStep& step, int position) {
+    backend::Task shards{device_at(step.outputs[0], position)};
+    for (const int input : step.inputs) {
+      const std::optional<int> own = tiling_of(input).mesh.position_of(shards.device);
+      if (own) shards.inputs.push_back(shard(input, *own));
+    }
+    for (const int output : step.outputs) shards.outputs.push_back(shard(output, position));
+    return shards;
   }
 
   backend::Step& begin_step(const PlanStep& step, backend::Kernel kernel) {
@@ -120,12 +155,7 @@ class Lowering {
   void add_compute(const PlanStep& step) {
     std::vector<backend::Task>& tasks = begin_step(step, step.kernel).tasks;
     for (const int position : sharing_of(step.outputs[0]).local_leaders()) {
-      backend::Task shards{device_at(step.outputs[0], position)};
-      for (const int input : step.inputs) {
-        const std::optional<int> own = tiling_of(input).mesh.position_of(shards.device);
-        if (own) shards.inputs.push_back(shard(input, *own));
-      }
-      for (const int output : step.outputs) shards.outputs.push_back(shard(output, position));
+      backend::Task shards = shards_at(step, position);
       if (writes_nothing(shards)) continue;
       const auto* product = std::get_if<backend::Contract>(&step.kernel);
       if (product != nullptr && product->epilogue) {

@@ -43,6 +43,8 @@ struct PlanStep {
   backend::Kernel kernel{};
   /// What a transfer moves between devices.
   std::int64_t bytes = 0;
+  /// For a sparse value, whose traffic is counted as it happens, `bytes` is only an upper bound.
+  bool bytes_is_bound = false;
   /// For a primitive that updates its operand, when that cannot happen in place.
   bool copies_operand = false;
   /// If not 0, a reduction that may still be travelling until the step of this index. Neighbours with one index share

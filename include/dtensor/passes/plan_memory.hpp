@@ -98,6 +98,7 @@ class MemoryPlanner {
       for (const int output : plan_.steps[index].outputs) {
         const PlanValue& value = plan_.values[output];
         if (born_[output] < 0 || head_[output] != output || value.home.kind != Home::Kind::workspace) continue;
+        if (value.sparse_rank > 0) continue;  // Allocated once its entries are counted.
         const std::int64_t exact = value.tiling.largest_shard() * size_of(value.stored_dtype());
         plan_.reservations.push_back(
             {workspace_of(value.tiling.mesh), index, last_use_[output], ceil_divide(exact, alignment) * alignment});

@@ -1,7 +1,6 @@
 // The way into the passes.
 #pragma once
-#include <dtensor/passes/plan.hpp>
-#include <dtensor/passes/topology.hpp>
+#include <dtensor/passes/sparse_steps.hpp>
 
 namespace dtensor::detail {
 
@@ -22,6 +21,8 @@ struct Lowered {
     DeviceId device;
     std::int64_t bytes;
   };
+  /// These run first. Their programs have the same buffers.
+  std::vector<SparseStage> stages;
   backend::Program program;
   std::vector<Workspace> workspaces;
 };

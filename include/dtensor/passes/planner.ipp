@@ -34,9 +34,10 @@ DTENSOR_INLINE Plan make_plan(Graph& graph, const PlanRequest& request, const Pl
   remove_dead_steps(plan);
   if (target.sends_messages) ReductionBuckets(plan).run();
   MemoryPlanner(plan, request).run();
+  bound_sparse_transfers(plan);
   for (const PlanStep& step : plan.steps) {
     if (request.strict) refuse_unrequested(plan, step);
-    plan.bytes_moved = saturating_add(plan.bytes_moved, step.bytes);
+    if (!step.bytes_is_bound) plan.bytes_moved = saturating_add(plan.bytes_moved, step.bytes);
   }
   return plan;
 }

@@ -289,6 +289,8 @@ class Propagator {
   /// Partial sums pass a linear op if that neither enlarges them nor means combining them twice.
   AxisMask carried_axes(const PlacedNode& placed, const SplitProblem& problem) const {
     if (!problem.rule.linear || placed.operands.empty()) return 0;
+    // The addends of sparse values differ in which entries they have.
+    if (graph_.type(graph_.node(placed.id).first_result).sparse_rank > 0) return 0;
     AxisMask axes = ~AxisMask{0};
     std::int64_t elements = 0;
     for (std::size_t i = 0; i < placed.operands.size(); ++i) {

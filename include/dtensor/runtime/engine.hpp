@@ -22,6 +22,13 @@ struct Executable {
   std::vector<TypePtr> output_types;
   /// All temporaries, if there are any.
   std::shared_ptr<const StorageSpec> workspace;
+  struct Stage {
+    /// The backend's program for `sparse.before`, or null if that has no steps.
+    std::shared_ptr<const void> before;
+    SparseStage sparse;
+  };
+  /// These run before `program`.
+  std::vector<Stage> stages;
   /// The backend's.
   std::shared_ptr<const void> program;
 };
@@ -63,6 +70,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   [[nodiscard]] TypePtr type_of(const StoredType& stored, SharingCache& sharings) const;
+  void run_stages(const Executable& executable, const backend::Frame& frame, std::span<Storage* const> arguments,
+                  std::span<const StoragePtr> allocations);
 
   RuntimeOptions options_;
   std::unique_ptr<Devices> devices_;

@@ -127,6 +127,7 @@ DTENSOR_INLINE TypePtr Engine::type_of(const StoredType& stored, SharingCache& s
   require_devices(mesh);
   const Tiling tiling = Tiling::of(stored.layout, stored.shape);
   TensorType type{stored, tiling, sharings.of(tiling), {}, fingerprint_of(stored)};
+  if (stored.sparse_rank > 0) return std::make_shared<const TensorType>(std::move(type));
   for (int position = 0; position < mesh.size(); ++position) {
     const std::int64_t bytes = tiling.box_at(position).elements() * size_of(tiling.stored(stored.dtype));
     type.storage.held.emplace_back(mesh.devices()[position], bytes);
@@ -171,6 +172,10 @@ DTENSOR_INLINE ExecutablePtr Engine::build(Graph& graph, const PlanRequest& requ
     for (const DeviceId device : each.mesh.devices()) workspace.held.emplace_back(device, each.bytes);
   }
   if (!workspace.held.empty()) executable->workspace = std::make_shared<const StorageSpec>(std::move(workspace));
+  for (SparseStage& stage : lowered.stages) {
+    auto before = stage.before.steps.empty() ? nullptr : devices_->compile(std::exchange(stage.before, {}));
+    executable->stages.push_back({std::move(before), std::move(stage)});
+  }
   executable->program = devices_->compile(std::move(lowered.program));
   if (request.guide == nullptr) ++plans_built_;
   return executable;
@@ -191,7 +196,9 @@ DTENSOR_INLINE void Engine::run(const Executable& executable, std::span<Storage*
   if (executable.workspace) bind(workspace.emplace(shared_from_this(), executable.workspace));
 
   for (const int argument : plan.overwritten) arguments[argument]->set_constant(false);
-  devices_->run(executable.program.get(), {buffers, scalars, call_settings().observer, host_functions});
+  const backend::Frame frame{buffers, scalars, call_settings().observer, host_functions};
+  if (!executable.stages.empty()) run_stages(executable, frame, arguments, allocations);
+  devices_->run(executable.program.get(), frame);
   for (const int argument : plan.overwritten) arguments[argument]->set_constant(true);
   for (const StoragePtr& storage : allocations) storage->set_constant(true);
   if (plan.bytes_moved != 0) count_bytes_moved(plan.bytes_moved);

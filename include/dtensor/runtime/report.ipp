@@ -100,7 +100,7 @@ class CostCounter {
     const auto [entry, is_new] = collectives_.try_emplace(fingerprint_of(from, to));
     if (is_new) entry->second = Transfer(from, to).collective();
     const Origin& origin = step.origin;
-    const bool is_upper_bound = source.sparse_rank > 0;
+    const bool is_upper_bound = step.bytes_is_bound;
     report_.transfers.push_back({origin.op, origin.site.file, origin.site.line, is_requested_transfer(origin),
                                  entry->second.pattern, axis_names(to.mesh, entry->second.axes), step.bytes,
                                  is_upper_bound, source.dtype, from.shape, from.layout(), to.layout()});

@@ -56,6 +56,8 @@ class MemoryCounters {
   std::vector<Count> counts_;
 };
 
+struct Entries;
+
 /// Owns buffers, and keeps their runtime alive. Tensors that are views of each other share one.
 class Storage {
  public:
@@ -74,6 +76,9 @@ class Storage {
   [[nodiscard]] bool is_borrowed() const { return lender_.has_value(); }
   /// Says whether the contents are final. Only the sole owner may call it.
   void set_constant(bool constant);
+
+  /// A sparse tensor has no buffers here, but these: the entries of each of its local leaders.
+  std::shared_ptr<const std::vector<Entries>> entries;
 
  private:
   void free_buffers();

@@ -5,6 +5,10 @@
 
 namespace dtensor::detail {
 
+inline void require_one_dtype(DType first, DType other) {
+  if (other != first) throw Error("the parts mix {} and {}. Convert them to one dtype.", first, other);
+}
+
 /// The global shape of which `parts` are the shard shapes, in mesh order. Throws Error if there is none.
 inline Shape packed_shape(std::span<const Shape> parts, const Layout& layout) {
   const Mesh& mesh = layout.mesh();

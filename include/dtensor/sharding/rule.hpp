@@ -36,6 +36,8 @@ struct ShardingRule {
   /// Whether the op is linear in all its operands together, so that it may run on the addends of partial sums. Leave
   /// it off where an addend could meet an infinity or a rounding, as in a product or a cast.
   bool linear = false;
+  /// Whether the op is split as its operands lie, the largest first, whatever their shapes say that would cost.
+  bool follows_operands = false;
 
   /// Adds a factor and returns its number.
   int factor(std::int64_t size) {
@@ -60,7 +62,7 @@ struct ShardingRule {
   }
 
   friend void hash_into(Hasher& hasher, const ShardingRule& rule) {
-    hasher.add(rule.factors, rule.reduction, rule.operands.size());
+    hasher.add(rule.factors, rule.reduction, rule.follows_operands, rule.operands.size());
     for (const auto* tensors : {&rule.operands, &rule.results}) {
       for (const Tensor& tensor : *tensors) {
         hasher.add(tensor.dtype, tensor.shape);

@@ -113,6 +113,7 @@ class Solver {
 
     Split run(const std::optional<Split>& incumbent) {
       const Split natural = seed(false);
+      if (rule_.follows_operands) return natural;
       const auto is_empty = [](const std::vector<Tiling>& tilings) { return tilings.empty(); };
       unconstrained_ = std::all_of(problem_.wanted.begin(), problem_.wanted.end(), is_empty);
       const bool stays_partial = problem_.joins_a_sum && reduced_axes(natural) != 0;

@@ -19,6 +19,8 @@ struct Op {
 struct Operand {
   Operand() = default;
   Operand(const AnyTensor& value) : tensor(&value) {}
+  template <class T, class = typename T::sparse_tag>
+  Operand(const T& sparse) = delete;
   template <class T>
     requires Number<T> || std::is_same_v<T, Scalar>
   Operand(T value) : number(value) {}

@@ -107,9 +107,7 @@ DTENSOR_INLINE AnyTensor distribute(const char* op, const EnginePtr& engine, con
 DTENSOR_INLINE AnyTensor pack(const EnginePtr& engine, std::span<const HostTensor> parts, const Layout& layout) try {
   std::vector<Shape> shapes;
   for (const HostTensor& part : parts) {
-    if (part.dtype() != parts[0].dtype()) {
-      throw Error("the parts mix {} and {}. Convert them to one dtype.", parts[0].dtype(), part.dtype());
-    }
+    require_one_dtype(parts[0].dtype(), part.dtype());
     shapes.push_back(part.shape());
   }
   const Shape shape = packed_shape(shapes, layout);
@@ -156,6 +154,7 @@ inline HostTensor read_shard(const TensorState& state, int index) {
 
 DTENSOR_INLINE std::vector<LocalShard> local_shards(const char* op, const AnyTensor& x, bool distinct) {
   const TensorState& state = stored_state(op, x);
+  require_dense(op, x);
   const Tiling& tiling = state.type->tiling;
   const Sharing& sharing = *state.type->sharing;
   const AxisList replicas = AxisList::of(tiling.replica_axes());

@@ -26,6 +26,8 @@ class AnyTensor {
   [[nodiscard]] int rank() const { return shape().rank(); }
   /// The size of one dimension; negative ones count from the end.
   [[nodiscard]] std::int64_t size(int axis) const { return shape()[resolve_axis(axis, rank())]; }
+  /// How many leading dimensions a sparse tensor indexes; 0 for a dense one.
+  [[nodiscard]] int sparse_rank() const;
   /// While tracing, only arguments and results of `relayout` have a layout yet; others throw Error.
   [[nodiscard]] const Layout& layout() const;
   /// Throws Error for a traced value that was computed from numbers alone, which has none yet.
@@ -54,6 +56,9 @@ const EnginePtr& engine_of(const AnyTensor& tensor);
 
 /// "f32[2,3] with layout [x,-] on mesh {x=2}".
 std::string to_string(const AnyTensor& tensor);
+
+/// Throws Error, naming `op`, if `tensor` is sparse.
+const AnyTensor& require_dense(const char* op, const AnyTensor& tensor);
 
 /// The values of a tensor that stands for a shape or for axes. Throws Error if they are not known.
 Shape known_integers(const AnyTensor& tensor);

@@ -1,4 +1,5 @@
 #pragma once
+#include <dtensor/tensor/sparse.hpp>
 #include <dtensor/tensor/data.hpp>
 #include <dtensor/tensor/trace.hpp>
 
@@ -18,6 +19,10 @@ DTENSOR_INLINE DType AnyTensor::dtype() const {
 }
 DTENSOR_INLINE const Shape& AnyTensor::shape() const {
   return is_traced() ? state_->traced->type.shape : state_->type->stored.shape;
+}
+
+DTENSOR_INLINE int AnyTensor::sparse_rank() const {
+  return is_traced() ? state_->traced->type.sparse_rank : state_->type->stored.sparse_rank;
 }
 
 inline const TensorType& decided_type(const char* op, const TensorState& state) {
@@ -62,6 +67,11 @@ DTENSOR_INLINE const TensorState& stored_state(const char* op, const AnyTensor& 
               op, to_string(tensor));
 }
 
+DTENSOR_INLINE const AnyTensor& require_dense(const char* op, const AnyTensor& tensor) {
+  if (tensor.sparse_rank() == 0) return tensor;
+  throw Error(ErrorCode::unsupported, "{}: needs a dense tensor, but got {}. Convert it with to_dense.", op, to_string(tensor));
+}
+
 DTENSOR_INLINE bool can_be_const(const ValueType& type) {
   return (type.dtype == DType::i64 || type.dtype == DType::i32) && type.sparse_rank == 0 &&
          type.shape.elements() <= max_const_elements;
@@ -98,7 +108,7 @@ DTENSOR_INLINE Shape known_integers(const AnyTensor& tensor) {
 DTENSOR_INLINE std::string to_string(const AnyTensor& tensor) {
   if (!tensor.has_value()) return "a tensor with no value";
   const TensorState& state = state_of(tensor);
-  const bool sparse = (state.traced ? state.traced->type.sparse_rank : state.type->stored.sparse_rank) > 0;
+  const bool sparse = tensor.sparse_rank() > 0;
   std::string text =
       fmt::format("{}{}{}{}", state.traced ? "traced " : "", sparse ? "sparse " : "", tensor.dtype(), tensor.shape());
   if (state.type) return text + " with " + describe(tensor.layout());
@@ -108,6 +118,10 @@ DTENSOR_INLINE std::string to_string(const AnyTensor& tensor) {
 DTENSOR_INLINE std::string debug_string(const AnyTensor& tensor) {
   std::string text = to_string(tensor);
   if (!tensor.has_value() || !state_of(tensor).storage) return text;
+  if (tensor.sparse_rank() > 0) {
+    for (const LocalSparseShard& shard : sparse_shards("debug_string", tensor, false)) text += "\n  " + to_string(shard);
+    return text;
+  }
   if (!tensor.memory_order().is_row_major()) text += fmt::format(", memory order {}", tensor.memory_order());
   for (const LocalShard& shard : local_shards("debug_string", tensor, false)) text += "\n  " + to_string(shard);
   return text;

@@ -1,6 +1,6 @@
 // Trees: tensors and variables inside containers and users' structs.
 //
-// A tree is a tensor, a variable, or a vector, array, map, optional, pair, tuple or struct of trees. A struct is an
+// A tree is a dense or sparse tensor, a variable, or a vector, array, map, optional, pair, tuple or struct of trees. A struct is an
 // aggregate, or has a member `fields()` that returns `std::tie` of its fields. With a static array `field_names` its
 // fields go by those names in paths, and else by number. Whatever else a tree holds, such as a number, a string or a
 // layout, is part of its structure.
@@ -157,18 +157,20 @@ std::vector<NamedLeaf> named_leaves(TreeWalk tree);
 template <Backend B, class Tree>
 std::vector<TensorWithLayout<B>> tree_leaves(const Tree& tree) {
   std::vector<TensorWithLayout<B>> leaves;
-  for (detail::AnyTensor& leaf : detail::tensors_of(detail::walk_of(tree))) leaves.emplace_back(std::move(leaf));
+  for (detail::AnyTensor& leaf : detail::tensors_of(detail::walk_of(tree))) {
+    if (leaf.sparse_rank() == 0) leaves.emplace_back(std::move(leaf));
+  }
   return leaves;
 }
 
 /// A copy of `tree` with each tensor x replaced by `f(x, the same leaf of each of others...)`. Throws Error if the
-/// structures differ.
+/// structures differ, or a tensor is sparse.
 template <Backend B, class F, class Tree, class... Others>
 Tree tree_map(const F& f, Tree tree, const Others&... others) {
   using Tensor = TensorWithLayout<B>;
   detail::AnyTensors leaves = detail::tensors_of(detail::walk_of(tree));
   [&](const auto&... more) {
-    for (std::size_t i = 0; i < leaves.size(); ++i) leaves[i] = f(Tensor(leaves[i]), Tensor(more[i])...);
+    for (std::size_t i = 0; i < leaves.size(); ++i) leaves[i] = f(Tensor(require_dense("tree_map", leaves[i])), Tensor(require_dense("tree_map", more[i]))...);
   }(detail::tensors_like("tree_map", detail::walk_of(tree), detail::walk_of(others))...);
   detail::replace_tensors(detail::walk_of(tree), leaves);
   return tree;
@@ -179,7 +181,7 @@ template <Backend B, class F, class Tree>
 Tree tree_map_with_path(const F& f, Tree tree) {
   detail::AnyTensors leaves;
   for (const detail::NamedLeaf& leaf : detail::named_leaves(detail::walk_of(tree))) {
-    if (!leaf.variable) leaves.push_back(f(leaf.path, TensorWithLayout<B>(leaf.tensor)));
+    if (!leaf.variable) leaves.push_back(f(leaf.path, TensorWithLayout<B>(require_dense("tree_map_with_path", leaf.tensor))));
   }
   detail::replace_tensors(detail::walk_of(tree), leaves);
   return tree;

@@ -1,4 +1,5 @@
 #pragma once
+#include <dtensor/graph/primitives/sparse.hpp>
 #include <dtensor/graph/graph.hpp>
 #include <dtensor/graph/primitives/elementwise.hpp>
 #include <dtensor/graph/primitives/reduce.hpp>
@@ -12,11 +13,15 @@ struct Elementwise : Primitive {
 
   [[nodiscard]] std::string_view name() const override { return "elementwise"; }
   void hash(Hasher& hasher) const override { hasher.add(op, dtype, weak); }
+  [[nodiscard]] bool takes_sparse() const override { return true; }
 
   [[nodiscard]] ValueTypes infer(ValueSpan operands) const override {
-    Shape shape;
-    for (const Value& operand : operands) shape = broadcast_shapes(shape, operand.shape());
-    return {{dtype, shape, weak}};
+    ValueType type{dtype, {}, weak};
+    for (const Value& operand : operands) {
+      type.shape = broadcast_shapes(type.shape, operand.shape());
+      type.sparse_rank = std::max(type.sparse_rank, operand.type().sparse_rank);
+    }
+    return {type};
   }
 
   void shard(ShardingRule& rule) const override {
@@ -124,9 +129,10 @@ inline Value rounding(backend::ScalarOp op, Value x) { return is_float(x.dtype()
 namespace build {
 
 DTENSOR_INLINE Value elementwise(backend::ScalarOp op, std::initializer_list<Value> operands) {
-  const ValueSpan values(operands.begin(), operands.size());
+  const Values values = on_one_pattern({operands.begin(), operands.size()});
   const bool compares = op >= backend::ScalarOp::equal && op <= backend::ScalarOp::less_equal;
-  return emit(Elementwise(op, compares ? DType::boolean : values.back().dtype(), all_weak(values)), operands);
+  const DType dtype = compares ? DType::boolean : values.back().dtype();
+  return values[0].graph().add(std::make_shared<const Elementwise>(op, dtype, all_weak(values)), values)[0];
 }
 
 DTENSOR_INLINE DType common_dtype(ValueSpan values) {

@@ -47,6 +47,7 @@ struct Relayout final : Primitive {
 
   [[nodiscard]] std::string_view name() const override { return "relayout"; }
   void hash(Hasher& hasher) const override { hasher.add(layout, order, likeness); }
+  [[nodiscard]] bool takes_sparse() const override { return true; }
   [[nodiscard]] ValueTypes infer(ValueSpan operands) const override;
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override;
 

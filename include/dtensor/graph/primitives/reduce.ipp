@@ -1,4 +1,5 @@
 #pragma once
+#include <dtensor/graph/primitives/sparse.hpp>
 #include <cmath>
 #include <dtensor/graph/graph.hpp>
 #include <dtensor/graph/primitives/elementwise.hpp>
@@ -193,6 +194,7 @@ inline Value norm_of_floats(Value x, const ReducedDims& reduced, double order) {
 namespace build {
 
 DTENSOR_INLINE Value sum(Value x, const Axes& axes, bool keepdims) {
+  if (is_sparse(x)) return dense_sum_of_sparse(x, axes, keepdims);
   return reduced_in(promote(x.dtype(), DType::i64), backend::Reduction::sum, x, axes, keepdims);
 }
 

@@ -15,7 +15,8 @@ Value broadcast_to(Value x, const Shape& shape);
 Value map_dims(Value x, const Shape& shape, const Shape& sources);
 /// A constant that is part of the graph.
 Value full(Graph& graph, const Shape& shape, Scalar value, DType dtype);
-inline Value zeros_like(Value x) { return full(x.graph(), x.shape(), 0, x.dtype()); }
+/// With the entries of `x`, if that is sparse.
+Value zeros_like(Value x);
 
 /// One size may be -1.
 Value reshape(Value x, const Shape& shape);

@@ -1,0 +1,61 @@
+// The steps of a plan that touch sparse values. Only the data decides their sizes, so the engine runs them itself,
+// between the programs into which the other steps are lowered.
+#pragma once
+#include <dtensor/passes/plan.hpp>
+#include <dtensor/passes/topology.hpp>
+
+namespace dtensor::detail {
+
+bool touches_sparse(const Plan& plan, const PlanStep& step);
+
+/// Gives each transfer of a sparse value an upper bound for its `bytes`.
+void bound_sparse_transfers(Plan& plan);
+
+/// The devices that hold each local buffer of a tiling, its leader first.
+using Holders = std::vector<std::vector<DeviceId>>;
+Holders holders_of(const Mesh& mesh, const Sharing& sharing);
+
+/// A transfer of a sparse value, over all processes: sources crop their entries to boxes, and targets merge those.
+/// Addends are not divided among replicas first, as their entries seldom overlap.
+struct SparseRoute {
+  struct End {
+    DeviceId device = 0;
+    /// Among the value's local buffers, or -1.
+    int buffer = -1;
+    Box box{};
+  };
+  struct Parcel {
+    End source;
+    Box box;
+    /// How many other devices receive it, counting those that share a buffer.
+    int receivers = 0;
+  };
+  struct Delivery {
+    End target;
+    std::vector<int> parcels{};
+  };
+
+  /// Those of one source are adjacent.
+  std::vector<Parcel> parcels{};
+  std::vector<Delivery> deliveries{};
+  Holders source_holders{};
+  /// If entries go from device to device and there are other processes: one device of each memory, to hear the counts.
+  std::vector<DeviceId> listeners{};
+};
+
+SparseRoute route_sparse(const Tiling& from, const Tiling& to, const Topology& topology, SharingCache& sharings);
+
+struct SparseStage {
+  /// What runs first.
+  backend::Program before{};
+  /// Into the plan's steps.
+  int step = 0;
+  /// Of the result.
+  Holders holders{};
+  /// For a computation, the shards that go with each local buffer of its result. The `buffer` of a sparse one counts
+  /// among its own value's.
+  std::vector<backend::Task> shards{};
+  SparseRoute route{};
+};
+
+}  // namespace dtensor::detail
