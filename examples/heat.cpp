@@ -41,13 +41,16 @@ void simulate(const dt::Mesh& mesh, std::int64_t size, int steps) {
   const auto heat = [&] { return dt::to_host(dt::sum(plate)).item<double>(); };
   const double first_heat = heat();
 
-  const auto step = dt::compile(cpu, [&](const Tensor& u) { return dt::map_shards(diffuse, u, tiles, {.halos = {{1, 1}}}); });
+  const auto step = dt::compile(cpu, [&](const Tensor& u) {
+    return dt::map_shards(diffuse, u, tiles, {.halos = {{1, 1}}});
+  });
   const std::int64_t moved_before = cpu.stats().bytes_moved;
   for (int i = 0; i < steps; ++i) plate = step(plate);
   const std::int64_t moved = cpu.stats().bytes_moved - moved_before;
 
   draw(plate);
-  fmt::print("After {} steps on mesh {}, the plate has {:.1f} of its {:.0f} units of heat.\n", steps, mesh, heat(), first_heat);
+  fmt::print("After {} steps on mesh {}, the plate has {:.1f} of its {:.0f} units of heat.\n", steps, mesh, heat(),
+             first_heat);
   fmt::print("Each step moved {} bytes between devices; the plate has {}.\n", moved / steps, size * size * 4);
 }
 

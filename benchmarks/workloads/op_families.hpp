@@ -38,7 +38,8 @@ Case op_case(const Setup<B>& setup, const std::vector<OpInput>& inputs, OpFuncti
     std::vector<dt::TensorWithLayout<B>> plain;
     for (const auto& operand : operands) {
       const dt::HostTensor host = dt::to_host(operand);
-      plain.push_back(dt::broadcast(setup.runtime, is_float(host.dtype()) ? host.astype(dt::DType::f64) : host, setup.mesh));
+      plain.push_back(
+          dt::broadcast(setup.runtime, is_float(host.dtype()) ? host.astype(dt::DType::f64) : host, setup.mesh));
     }
     const dt::HostTensor result = dt::to_host(op(operands));
     const auto expected = op(plain);
@@ -96,7 +97,8 @@ void add_op_families(Workloads& workloads, const Setup<B>& setup) {
 
   add("take_rows", {square, picks}, [](In x) { return dt::take(x[0], x[1], 0); });
   add("take_columns", {square, picks}, [](In x) { return dt::take(x[0], x[1], 1); });
-  add("take_along_axis", {square, {.shape = {n, n}, .bound = n}}, [](In x) { return dt::take_along_axis(x[0], x[1], 1); });
+  add("take_along_axis", {square, {.shape = {n, n}, .bound = n}},
+      [](In x) { return dt::take_along_axis(x[0], x[1], 1); });
   add("scatter_add", {square, picks, square}, [](In x) { return dt::scatter_add(x[0], x[1], x[2], 0); });
   add("concat", {square, square}, [](In x) { return dt::concat(x, 1); });
   add("flatten_transposed", {transposed}, [](In x) { return dt::flatten(x[0]); });

@@ -19,7 +19,8 @@ Case train_step_case(const Setup<B>& setup) {
 
   const auto loss_of = [=](const gpt::Weights<B>& weights) {
     const gpt::Model<B> model{weights, placement};
-    return dt::to_host(dt::cross_entropy(model.logits(model.states(batch[0].ids)), batch[0].targets)).template values<float>()[0];
+    return dt::to_host(dt::cross_entropy(model.logits(model.states(batch[0].ids)), batch[0].targets))
+        .template values<float>()[0];
   };
   const auto loss = std::make_shared<Tensor>();
   const auto check = [=] {

@@ -75,7 +75,8 @@ class Trainer {
   using Tensor = dt::TensorWithLayout<B>;
   using Batch = std::vector<Microbatch<B>>;
 
-  Trainer(const dt::Runtime<B>& runtime, const Config& config, const Placement& placement, const TrainingOptions& options)
+  Trainer(const dt::Runtime<B>& runtime, const Config& config, const Placement& placement,
+          const TrainingOptions& options)
       : optimizer(runtime, random_weights(runtime, config, placement, options.seed), dt::AdamW{},
                   {.state_axes = options.shard_state ? placement.batch_axes : dt::AxisNames()}),
         runtime_(runtime),
@@ -90,7 +91,8 @@ class Trainer {
   /// The microbatches of `examples` texts, where `token(i, t)` is token t of example i, for t up to and including
   /// `length`. `first` is the number of examples that came before.
   template <class Token>
-  [[nodiscard]] Batch make_batch(std::int64_t first, std::int64_t examples, std::int64_t length, const Token& token) const {
+  [[nodiscard]] Batch make_batch(std::int64_t first, std::int64_t examples, std::int64_t length,
+                                 const Token& token) const {
     Batch microbatches;
     for (int i = 0; i < options_.microbatches; ++i) {
       const std::int64_t start = examples * i / options_.microbatches;
@@ -107,7 +109,8 @@ class Trainer {
       microbatches.push_back({dt::distribute(runtime_, dt::HostTensor({count, length}, ids), rows),
                               dt::distribute(runtime_, dt::HostTensor({count, length}, targets), rows)});
       if (options_.dropout == 0) continue;
-      microbatches.back().keys = dt::distribute(runtime_, dt::HostTensor({count}, numbers), placement_.layout(0, {batch}));
+      microbatches.back().keys =
+          dt::distribute(runtime_, dt::HostTensor({count}, numbers), placement_.layout(0, {batch}));
     }
     return microbatches;
   }

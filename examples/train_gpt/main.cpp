@@ -38,7 +38,8 @@ class Progress {
     if (!settings_.json && step % every != 0 && step != settings_.steps && shown_any_) return void(++unshown_);
     const auto now = std::chrono::steady_clock::now();
     const double seconds = std::chrono::duration<double>(now - std::exchange(since_, now)).count();
-    const auto tokens = static_cast<double>((std::exchange(unshown_, 0) + 1) * settings_.batch * settings_.model.context);
+    const auto tokens =
+        static_cast<double>((std::exchange(unshown_, 0) + 1) * settings_.batch * settings_.model.context);
     if (settings_.json) {
       fmt::print(R"({{"step": {}, "loss": {}, "tokens_per_second": {:.0f}, "bytes_moved": {}}})"
                  "\n",
@@ -86,8 +87,8 @@ std::string sample(const gpt::Weights<B>& trained, const gpt::Placement& placeme
 /// What a run must share with the one that it resumes.
 dt::Metadata identity_of(const Settings& settings) {
   const auto& [vocabulary, context, width, heads, blocks] = settings.model;
-  return {{"context", fmt::to_string(context)}, {"width", fmt::to_string(width)},
-          {"heads", fmt::to_string(heads)},     {"blocks", fmt::to_string(blocks)},
+  return {{"context", fmt::to_string(context)},      {"width", fmt::to_string(width)},
+          {"heads", fmt::to_string(heads)},          {"blocks", fmt::to_string(blocks)},
           {"batch", fmt::to_string(settings.batch)}, {"seed", fmt::to_string(settings.seed)}};
 }
 
@@ -102,10 +103,11 @@ template <dt::Backend B>
 std::int64_t resume(const dt::Checkpoint& saved, const gpt::Trainer<B>& trainer, const Settings& settings) {
   for (const auto& [name, value] : identity_of(settings)) {
     const auto found = saved.metadata().find(name);
-    if (found == saved.metadata().end()) throw dt::Error("'{}' is not from train_gpt. Name another folder.", saved.path());
+    if (found == saved.metadata().end())
+      throw dt::Error("'{}' is not from train_gpt. Name another folder.", saved.path());
     if (found->second != value) {
-      throw dt::Error("'{0}' was made with --{1} {2}, not {3}. Pass --{1} {2}, or name another folder.", saved.path(), name,
-                      found->second, value);
+      throw dt::Error("'{0}' was made with --{1} {2}, not {3}. Pass --{1} {2}, or name another folder.", saved.path(),
+                      name, found->second, value);
     }
   }
   saved.restore({{"optimizer", trainer.optimizer.state()}});
@@ -121,7 +123,8 @@ void train(const dt::Runtime<B>& runtime, const dt::Mesh& mesh, const gpt::Place
   const gpt::Trainer<B> trainer(runtime, settings.model, placement, settings.training);
   std::int64_t parameters = 0;
   for (const auto& leaf : dt::tree_leaves<B>(trainer.optimizer.parameters())) parameters += leaf.shape().elements();
-  say(fmt::format("Training {} parameters on {} bytes of {}, on the mesh {}.", parameters, text.size(), settings.text, mesh));
+  say(fmt::format("Training {} parameters on {} bytes of {}, on the mesh {}.", parameters, text.size(), settings.text,
+                  mesh));
 
   const std::string& folder = settings.checkpoint;
   std::int64_t done = 0;
@@ -159,16 +162,19 @@ void run(Settings settings, const examples::CommandLine& options) {
   const bool mixed = options.given("mesh");
   const dt::Mesh mesh = mixed ? dt::Mesh(settings.mesh) : dt::Mesh({{settings.strategy, settings.devices}});
   if (options.given("devices") && settings.devices != mesh.size()) {
-    throw dt::Error("--devices is {}, but the mesh {} has {}. Leave out --devices.", settings.devices, mesh, mesh.size());
+    throw dt::Error("--devices is {}, but the mesh {} has {}. Leave out --devices.", settings.devices, mesh,
+                    mesh.size());
   }
   const gpt::Placement placement = gpt::placement_for(mesh, options.given("strategy") ? settings.strategy : "");
   if (settings.model.width % settings.model.heads != 0) {
-    throw dt::Error("--width {} is not a multiple of --heads {}. Change one.", settings.model.width, settings.model.heads);
+    throw dt::Error("--width {} is not a multiple of --heads {}. Change one.", settings.model.width,
+                    settings.model.heads);
   }
 
   gpt::TrainingOptions& training = settings.training;
   const std::int64_t stages = std::ssize(placement.stages);
-  if (training.microbatches == 0) training.microbatches = static_cast<int>(stages == 1 ? 1 : std::min(2 * stages, settings.batch));
+  if (training.microbatches == 0)
+    training.microbatches = static_cast<int>(stages == 1 ? 1 : std::min(2 * stages, settings.batch));
   if (training.microbatches > settings.batch) {
     throw dt::Error("--microbatches {} is more than --batch {}. Use fewer.", training.microbatches, settings.batch);
   }
@@ -178,8 +184,8 @@ void run(Settings settings, const examples::CommandLine& options) {
 
   const std::string text = read_text(settings.text);
   if (std::ssize(text) <= settings.model.context) {
-    throw dt::Error("'{}' has {} bytes, but an example needs {}. Use a longer text, or a smaller --context.", settings.text,
-                    text.size(), settings.model.context + 1);
+    throw dt::Error("'{}' has {} bytes, but an example needs {}. Use a longer text, or a smaller --context.",
+                    settings.text, text.size(), settings.model.context + 1);
   }
   examples::with_runtime(settings.backend, {.devices = std::ranges::max(mesh.devices()) + 1},
                          [&](const auto& runtime) { train(runtime, mesh, placement, text, settings); });
@@ -202,7 +208,8 @@ int main(int argc, char** argv) {
   options.integer("sample", s.sample, "Bytes to write at the end", 0);
   options.integer("seed", s.seed, "Decides the weights, the examples and dropout", 0);
   options.integer("batch", s.batch, "Examples in a step", 1, 65536);
-  options.integer("microbatches", s.training.microbatches, "Parts of a batch (default 1, or 2 for each stage)", 1, 1024);
+  options.integer("microbatches", s.training.microbatches, "Parts of a batch (default 1, or 2 for each stage)", 1,
+                  1024);
   options.choice("schedule", s.schedule, {"gpipe", "1f1b"}, "The order of a pipeline's passes");
   options.real("learning-rate", s.learning_rate, "AdamW's, at its peak", 0, 1000);
   options.real("dropout", s.training.dropout, "Its rate", 0, 0.99);

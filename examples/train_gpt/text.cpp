@@ -31,7 +31,8 @@ std::vector<fs::path> files_in(const fs::path& folder) {
 
 std::string read_text(const std::string& path) {
   constexpr std::size_t most = std::size_t{2} << 30U;
-  if (!fs::exists(path)) throw Error(ErrorCode::not_found, "there is no '{}'. Name a file or a folder with --text.", path);
+  if (!fs::exists(path))
+    throw Error(ErrorCode::not_found, "there is no '{}'. Name a file or a folder with --text.", path);
   std::string text;
   std::vector<char> block(1 << 16);
   for (const fs::path& name : fs::is_directory(path) ? files_in(path) : std::vector<fs::path>{path}) {

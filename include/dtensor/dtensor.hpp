@@ -1,7 +1,5 @@
 // All that a user of the CPU backend, or of a backend of their own, needs.
 #pragma once
-#include <dtensor/ops/embedding.hpp>
-#include <dtensor/ops/sparse.hpp>
 #include <dtensor/backends/cpu.hpp>
 #include <dtensor/function/compile.hpp>
 #include <dtensor/function/explain.hpp>
@@ -9,12 +7,13 @@
 #include <dtensor/function/map_shards.hpp>
 #include <dtensor/function/split.hpp>
 #include <dtensor/io/checkpoint.hpp>
-#include <dtensor/io/reports.hpp>
 #include <dtensor/io/manager.hpp>
+#include <dtensor/io/reports.hpp>
 #include <dtensor/io/save.hpp>
 #include <dtensor/ops/convolution.hpp>
 #include <dtensor/ops/creation.hpp>
 #include <dtensor/ops/elementwise.hpp>
+#include <dtensor/ops/embedding.hpp>
 #include <dtensor/ops/index.hpp>
 #include <dtensor/ops/linalg.hpp>
 #include <dtensor/ops/nn.hpp>
@@ -24,6 +23,7 @@
 #include <dtensor/ops/shape.hpp>
 #include <dtensor/ops/shape_of.hpp>
 #include <dtensor/ops/sort.hpp>
+#include <dtensor/ops/sparse.hpp>
 #include <dtensor/runtime/dry_run.hpp>
 #include <dtensor/sharding/tensorflow_text.hpp>
 #include <dtensor/sharding/xla_text.hpp>

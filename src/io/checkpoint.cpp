@@ -30,7 +30,8 @@ struct Destination {
 
 Destination destination_of(const detail::SavedLeaf& leaf, const TensorInfo& stored, const RestoreOptions& options) {
   if (leaf.host) throw Error("the destination is a HostTensor, which has no layout. Use read.");
-  if (leaf.is_absent()) throw Error("the destination is default-constructed, and has no layout. Make the tree first, or use load.");
+  if (leaf.is_absent())
+    throw Error("the destination is default-constructed, and has no layout. Make the tree first, or use load.");
   const auto of = [&](const auto& value, bool has_value) {
     Destination to{engine_of(value), value.layout(), {.convert = options.convert, .verify = options.verify}};
     if (has_value && value.shape() != stored.shape) {
@@ -136,7 +137,8 @@ void Checkpoint::restore(const NamedTrees& variables, const RestoreOptions& opti
   std::ignore = restore_leaves(variables.leaves(), options);
 }
 
-detail::AnyTensors Checkpoint::restore_leaves(std::vector<detail::SavedLeaf> leaves, const RestoreOptions& options) const {
+detail::AnyTensors Checkpoint::restore_leaves(std::vector<detail::SavedLeaf> leaves,
+                                              const RestoreOptions& options) const {
   std::erase_if(leaves, [&](const detail::SavedLeaf& leaf) { return leaf.is_absent() && !contains(leaf.path); });
   std::vector<Destination> destinations;
   for (const detail::SavedLeaf& leaf : leaves) {

@@ -151,7 +151,8 @@ class FolderWriter final : public Writer {
     };
     return !name.empty() && std::all_of(group.begin(), group.end(), [&](const SourceTensor* tensor) {
       const auto found = previous.tensors.find(tensor->info.name);
-      return tensor->unchanged && found != previous.tensors.end() && found->second.info == tensor->info && found->second.stamp == tensor->stamp &&
+      return tensor->unchanged && found != previous.tensors.end() && found->second.info == tensor->info &&
+             found->second.stamp == tensor->stamp &&
              std::all_of(found->second.parts.begin(), found->second.parts.end(), is_intact);
     });
   }

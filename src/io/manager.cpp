@@ -13,7 +13,9 @@ namespace {
 
 constexpr std::string_view step_prefix = "step-";
 
-fs::path step_path(const fs::path& folder, std::int64_t step) { return folder / fmt::format("{}{}", step_prefix, step); }
+fs::path step_path(const fs::path& folder, std::int64_t step) {
+  return folder / fmt::format("{}{}", step_prefix, step);
+}
 
 /// Complete or not, newest first.
 std::vector<std::int64_t> steps_begun(const fs::path& folder) {

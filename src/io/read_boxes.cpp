@@ -57,7 +57,9 @@ struct Share {
   std::byte* to;
   Shape to_strides;
 
-  [[nodiscard]] std::int64_t run_count() const { return shape.elements() / run_length(shape, from.strides, to_strides); }
+  [[nodiscard]] std::int64_t run_count() const {
+    return shape.elements() / run_length(shape, from.strides, to_strides);
+  }
 };
 
 /// What one thread reuses from block to block.
@@ -125,7 +127,8 @@ class PieceReader {
       if (!checked) file.read(offset + stretch.start * width_, bytes);
       decode(bytes);
       if (!converts) continue;
-      convert_elements(stretch.size(), array_.dtype, bytes.data(), options_.dtype, &scratch.converted[stretch.start * to_width]);
+      convert_elements(stretch.size(), array_.dtype, bytes.data(), options_.dtype,
+                       &scratch.converted[stretch.start * to_width]);
     }
     const std::byte* elements = (converts ? scratch.converted : scratch.stored).data();
     for (const Share& share : scratch.shares) {
@@ -140,9 +143,10 @@ class PieceReader {
     runs.clear();
     for (const Share& share : shares) {
       if (std::ssize(runs) + share.run_count() > max_scattered_runs) return false;
-      for_each_run(share.shape, share.from, {0, share.to_strides}, [&](std::int64_t from, std::int64_t to, std::int64_t length) {
-        runs.push_back({from, share.to + to * width_, length});
-      });
+      for_each_run(share.shape, share.from, {0, share.to_strides},
+                   [&](std::int64_t from, std::int64_t to, std::int64_t length) {
+                     runs.push_back({from, share.to + to * width_, length});
+                   });
     }
     std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.position < b.position; });
     return true;
@@ -159,8 +163,10 @@ class PieceReader {
     Granules needed;
     for (const Share& share : shares) {
       const Shape shape = array_.column_major ? reversed(share.shape) : share.shape;
-      const Strided from{share.from.offset - range.start, array_.column_major ? reversed(share.from.strides) : share.from.strides};
-      if (shape.elements() / run_length(shape, from.strides, from.strides) > std::ssize(needed)) return {{0, range.size()}};
+      const Strided from{share.from.offset - range.start,
+                         array_.column_major ? reversed(share.from.strides) : share.from.strides};
+      if (shape.elements() / run_length(shape, from.strides, from.strides) > std::ssize(needed))
+        return {{0, range.size()}};
       for_each_run(shape, from, from, [&](std::int64_t start, std::int64_t /*same*/, std::int64_t length) {
         for (std::int64_t i = start / per_granule; i * per_granule < start + length; ++i) needed[i] = true;
       });
@@ -225,8 +231,10 @@ class PieceReader {
       const Box both = intersect(part, target->box);
       if (both.empty()) continue;
       const Strided to = place_in(target->box, both);
-      shares.push_back({both.shape(), {source.offset + offset_in(part, source.strides, both), source.strides},
-                        target->data + to.offset * size_of(options_.dtype), to.strides});
+      shares.push_back({both.shape(),
+                        {source.offset + offset_in(part, source.strides, both), source.strides},
+                        target->data + to.offset * size_of(options_.dtype),
+                        to.strides});
     }
   }
 

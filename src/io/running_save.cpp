@@ -39,8 +39,7 @@ std::shared_ptr<RunningSave> RunningSave::start(const fs::path& queue, SavePlan 
   return save;
 }
 
-RunningSave::RunningSave(SavePlan plan)
-    : alone_(plan.processes.count == 1), job_(std::move(plan)) {
+RunningSave::RunningSave(SavePlan plan) : alone_(plan.processes.count == 1), job_(std::move(plan)) {
   try {
     thread_ = std::thread([this] {
       job_.write();

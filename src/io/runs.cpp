@@ -14,7 +14,8 @@ std::optional<std::pair<Box, Box>> find_overlap_from(std::span<Box> boxes, int d
   if (boxes.size() < 2) return std::nullopt;
   if (dim == boxes[0].rank()) {
     if (boxes.size() > max_tangled_boxes) {
-      throw Error(ErrorCode::out_of_range, "{} parts form no grid, which is past the limit of {}.", boxes.size(), max_tangled_boxes);
+      throw Error(ErrorCode::out_of_range, "{} parts form no grid, which is past the limit of {}.", boxes.size(),
+                  max_tangled_boxes);
     }
     for (auto a = boxes.begin(); a != boxes.end(); ++a) {
       const auto b = std::find_if(a + 1, boxes.end(), [&](const Box& other) { return !intersect(*a, other).empty(); });
@@ -77,7 +78,8 @@ Strided place_in(const Box& whole, const Box& part) {
 
 std::int64_t run_length(const Shape& shape, const Shape& a_strides, const Shape& b_strides) {
   std::int64_t run = 1;
-  for (int d = shape.rank() - 1; d >= 0 && (shape[d] == 1 || (a_strides[d] == run && b_strides[d] == run)); --d) run *= shape[d];
+  for (int d = shape.rank() - 1; d >= 0 && (shape[d] == 1 || (a_strides[d] == run && b_strides[d] == run)); --d)
+    run *= shape[d];
   return run;
 }
 

@@ -74,7 +74,8 @@ SourceTensor source_of(const SavedLeaf& leaf, const SavePlan& plan) {
     return source;
   }
   const std::string fresh = fmt::format("{}-{}", plan.token, plan.tensors.size());
-  source.shards = shards_of(combined(source.info.table_id ? stamped_value(*leaf.variable, fresh, source) : value_of(leaf)));
+  source.shards =
+      shards_of(combined(source.info.table_id ? stamped_value(*leaf.variable, fresh, source) : value_of(leaf)));
   return source;
 }
 
@@ -103,9 +104,13 @@ TensorInfo info_of(const SavedLeaf& leaf) {
   if (leaf.host) return {.name = leaf.path, .dtype = leaf.host->dtype(), .shape = leaf.host->shape()};
   const AnyTensor value = value_of(leaf);
   if (value.is_traced()) {
-    throw Error(ErrorCode::failed_precondition, "it is being traced, and has no data. Save it outside the compiled function.");
+    throw Error(ErrorCode::failed_precondition,
+                "it is being traced, and has no data. Save it outside the compiled function.");
   }
-  TensorInfo info{.name = leaf.path, .dtype = value.dtype(), .shape = value.shape(), .mesh = to_string(value.mesh()),
+  TensorInfo info{.name = leaf.path,
+                  .dtype = value.dtype(),
+                  .shape = value.shape(),
+                  .mesh = to_string(value.mesh()),
                   .layout = to_string(value.layout().partial({}))};
   if (const auto embedding = leaf.variable ? leaf.variable->embedding_attributes() : std::nullopt) {
     info.table_id = embedding->table_id;
@@ -122,8 +127,9 @@ SavePlan take_snapshot(const fs::path& path, const NamedTrees& trees, const Save
   }
   plan.token = plan.processes.all_gather(plan.token).front();
   for (const SavedLeaf& leaf : trees.leaves()) {
-    plan.tensors.push_back(with_context([&] { return fmt::format("save to '{}': tensor '{}'", path.native(), leaf.path); },
-                                        [&] { return source_of(leaf, plan); }));
+    plan.tensors.push_back(
+        with_context([&] { return fmt::format("save to '{}': tensor '{}'", path.native(), leaf.path); },
+                     [&] { return source_of(leaf, plan); }));
   }
   return plan;
 }
@@ -131,7 +137,8 @@ SavePlan take_snapshot(const fs::path& path, const NamedTrees& trees, const Save
 std::function<void()> dirty_flag_clearer(const NamedTrees& trees, const SavePlan& plan) {
   std::vector<std::pair<std::weak_ptr<VariableState>, std::string>> saved;
   for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
-    if (!plan.tensors[i].stamp.empty()) saved.emplace_back(real_state(*trees.leaves()[i].variable), plan.tensors[i].stamp);
+    if (!plan.tensors[i].stamp.empty())
+      saved.emplace_back(real_state(*trees.leaves()[i].variable), plan.tensors[i].stamp);
   }
   return [saved] {
     for (const auto& [variable, stamp] : saved) {
@@ -146,7 +153,8 @@ std::function<void()> dirty_flag_clearer(const NamedTrees& trees, const SavePlan
 void mark_restored(const AnyVariable& variable, const AnyTensor& loaded, const std::string& stamp) {
   VariableState& state = *real_state(variable);
   const std::lock_guard lock(state.mutex);
-  if (!state.embedding || stamp.empty() || !state.value.has_value() || &state_of(state.value) != &state_of(loaded)) return;
+  if (!state.embedding || stamp.empty() || !state.value.has_value() || &state_of(state.value) != &state_of(loaded))
+    return;
   state.stamp = stamp;
   state.embedding->dirty = false;
 }

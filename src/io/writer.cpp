@@ -127,7 +127,7 @@ SaveJob::SaveJob(SavePlan plan, MakeWriter make_writer) : plan_(std::move(plan))
                   context_of(plan_), rank);
     }
   }
-  
+
   attempt([&] { writer_ = make_writer(plan_); });
   agree("");
 }

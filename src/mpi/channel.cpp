@@ -96,14 +96,18 @@ MPI_Comm Channel::communicator_of(const std::vector<int>& ranks) {
 void Channel::send(Requests& requests, int peer, std::span<const std::byte> bytes) {
   requests.bytes += std::ssize(bytes);
   for_each_message(bytes, [&](const std::byte* data, int count) {
-    start(requests, [&](MPI_Request* request) { return MPI_Isend(data, count, MPI_BYTE, peer, data_tag, communicator_, request); });
+    start(requests, [&](MPI_Request* request) {
+      return MPI_Isend(data, count, MPI_BYTE, peer, data_tag, communicator_, request);
+    });
   });
 }
 
 void Channel::receive(Requests& requests, int peer, std::span<std::byte> bytes) {
   requests.bytes += std::ssize(bytes);
   for_each_message(bytes, [&](std::byte* data, int count) {
-    start(requests, [&](MPI_Request* request) { return MPI_Irecv(data, count, MPI_BYTE, peer, data_tag, communicator_, request); });
+    start(requests, [&](MPI_Request* request) {
+      return MPI_Irecv(data, count, MPI_BYTE, peer, data_tag, communicator_, request);
+    });
   });
 }
 
@@ -214,7 +218,8 @@ void Channel::say_farewell() {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
     MPI_Isend(&farewells_[rank_], sizeof(Stamp), MPI_BYTE, peer, stamp_tag, communicator_, next_request());
-    if (!is_broken_) MPI_Irecv(&farewells_[peer], sizeof(Stamp), MPI_BYTE, peer, stamp_tag, communicator_, next_request());
+    if (!is_broken_)
+      MPI_Irecv(&farewells_[peer], sizeof(Stamp), MPI_BYTE, peer, stamp_tag, communicator_, next_request());
   }
 }
 
@@ -224,10 +229,12 @@ bool Channel::try_to_free() {
   close(/*by_exception=*/false);
   int done = 0;
   auto& handles = farewell_requests_.handles;
-  if (MPI_Testall(static_cast<int>(handles.size()), handles.data(), &done, MPI_STATUSES_IGNORE) != MPI_SUCCESS) return false;
+  if (MPI_Testall(static_cast<int>(handles.size()), handles.data(), &done, MPI_STATUSES_IGNORE) != MPI_SUCCESS)
+    return false;
   if (done == 0) return false;
   handles.clear();
-  if (std::ranges::any_of(farewells_, [](const Stamp& stamp) { return stamp.team >= Stamp::left_broken; })) return false;
+  if (std::ranges::any_of(farewells_, [](const Stamp& stamp) { return stamp.team >= Stamp::left_broken; }))
+    return false;
   for (auto& [ranks, subgroup] : subgroups_) MPI_Comm_free(&subgroup);
   MPI_Comm_free(&communicator_);
   has_ended_ = true;

@@ -123,7 +123,8 @@ void Group::meet(const Team& team, std::uint64_t key, std::string_view call) {
 }
 
 void Group::share_fault(const Team& team, int faulty, const std::optional<Error>& own, std::string_view call) {
-  const std::string told = hear(team, faulty, own ? static_cast<char>(own->code()) + std::string(own->what()) : "", call);
+  const std::string told =
+      hear(team, faulty, own ? static_cast<char>(own->code()) + std::string(own->what()) : "", call);
   const Error fault(static_cast<ErrorCode>(told[0]), "{}", told.substr(1));
   const bool is_everyone = std::ssize(team.ranks) == count();
   const std::lock_guard lock(fault_mutex_);

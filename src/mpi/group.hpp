@@ -19,8 +19,8 @@ struct Team {
   std::uint64_t key;
 };
 
-/// A fault in this rank's work is not thrown at once, which would put the ranks out of step. It spreads at each meeting,
-/// and the first meeting of all ranks throws it on all. Only reading data throws it sooner.
+/// A fault in this rank's work is not thrown at once, which would put the ranks out of step. It spreads at each
+/// meeting, and the first meeting of all ranks throws it on all. Only reading data throws it sooner.
 class Group final : public backend::ProcessGroup {
  public:
   Group(MPI_Comm communicator, Seconds timeout, int devices);

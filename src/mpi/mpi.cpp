@@ -12,14 +12,16 @@ namespace {
 
 mpi::Seconds timeout_from(std::optional<std::chrono::milliseconds> chosen) {
   if (chosen) {
-    if (chosen->count() <= 0) throw Error(ErrorCode::out_of_range, "Mpi: the timeout is {} ms. Use 1 or more.", chosen->count());
+    if (chosen->count() <= 0)
+      throw Error(ErrorCode::out_of_range, "Mpi: the timeout is {} ms. Use 1 or more.", chosen->count());
     return *chosen;
   }
   const char* setting = std::getenv("DTENSOR_MPI_TIMEOUT");
   const std::string_view text = trim(setting != nullptr ? setting : "");
   if (text.empty()) return std::chrono::minutes(5);
   double seconds = 0;
-  if (std::from_chars(text.data(), text.data() + text.size(), seconds).ptr != text.data() + text.size() || !(seconds > 0)) {
+  if (std::from_chars(text.data(), text.data() + text.size(), seconds).ptr != text.data() + text.size() ||
+      !(seconds > 0)) {
     throw Error("Mpi: DTENSOR_MPI_TIMEOUT is '{}'. Use a number of seconds above 0.", text);
   }
   return mpi::Seconds(seconds);
@@ -45,7 +47,9 @@ struct AnyMpi::State {
     return options;
   }
 
-  bool all_have_links() { return std::ranges::count(group.all_gather(call, local.link != nullptr ? "link" : ""), "") == 0; }
+  bool all_have_links() {
+    return std::ranges::count(group.all_gather(call, local.link != nullptr ? "link" : ""), "") == 0;
+  }
 
   /// A memory is known by the first device that has it.
   std::vector<int> gather_memories() {
@@ -73,7 +77,8 @@ struct AnyMpi::Compiled {
   mpi::Schedule schedule;
 };
 
-AnyMpi::AnyMpi(const RuntimeOptions& options, MPI_Comm communicator, std::optional<std::chrono::milliseconds> timeout, Wrap wrap)
+AnyMpi::AnyMpi(const RuntimeOptions& options, MPI_Comm communicator, std::optional<std::chrono::milliseconds> timeout,
+               Wrap wrap)
     : state_(std::make_unique<State>(options, communicator, timeout_from(timeout), wrap)) {}
 
 AnyMpi::~AnyMpi() {
@@ -108,7 +113,8 @@ AnyMpi::Executable AnyMpi::compile(backend::Program program) const {
   if (processes() == nullptr) {
     compiled->whole = wrapped().compile(std::move(program));
   } else {
-    compiled->schedule = mpi::make_schedule(std::move(program), state_->group.owners(), wrapped(), state_->runner.has_link());
+    compiled->schedule =
+        mpi::make_schedule(std::move(program), state_->group.owners(), wrapped(), state_->runner.has_link());
   }
   return compiled;
 }

@@ -31,9 +31,11 @@ std::string describe_mismatch(int rank, std::string_view call, int other_rank, s
     return fmt::format(R"(the ranks disagree. Rank {} is in "{}", but rank {} is in "{}". {})", rank, first_line(call),
                        other_rank, first_line(other_call), same_calls);
   }
-  const std::string both = fmt::format(R"(the ranks disagree. Ranks {} and {} are both in a call that starts with "{}")",
-                                       rank, other_rank, first_line(call));
-  if (call == other_call) return fmt::format("{}, but its ops differ in their order or attributes. {}", both, same_calls);
+  const std::string both =
+      fmt::format(R"(the ranks disagree. Ranks {} and {} are both in a call that starts with "{}")", rank, other_rank,
+                  first_line(call));
+  if (call == other_call)
+    return fmt::format("{}, but its ops differ in their order or attributes. {}", both, same_calls);
   while (first_line(call) == first_line(other_call)) {
     call = after_first_line(call);
     other_call = after_first_line(other_call);
@@ -43,7 +45,8 @@ std::string describe_mismatch(int rank, std::string_view call, int other_rank, s
 }
 
 std::string describe_departure(int rank, bool by_exception) {
-  if (by_exception) return fmt::format("rank {} threw an exception, and its runtime is gone. See what it reports.", rank);
+  if (by_exception)
+    return fmt::format("rank {} threw an exception, and its runtime is gone. See what it reports.", rank);
   return fmt::format("rank {} has finished with its runtime. {}", rank, same_calls);
 }
 
@@ -55,15 +58,17 @@ std::string describe_roll(const std::map<int, std::string>& calls, int ranks, st
     (call == calls.end() ? absent : present[call->second]).push_back(rank);
   }
   if (timeout && !absent.empty()) {
-    return fmt::format("{} did not arrive within {:g} s. If that is too soon, raise the timeout or DTENSOR_MPI_TIMEOUT.",
-                       name_ranks(absent), timeout->count());
+    return fmt::format(
+        "{} did not arrive within {:g} s. If that is too soon, raise the timeout or DTENSOR_MPI_TIMEOUT.",
+        name_ranks(absent), timeout->count());
   }
   std::vector<std::string> places;
   places.reserve(present.size());
   for (const auto& [call, callers] : present) places.push_back(fmt::format(R"({} in "{}")", name_ranks(callers), call));
   if (timeout && present.size() == 1) {
-    return fmt::format("a wait took over {:g} s, with {}. Check the network, or raise the timeout or DTENSOR_MPI_TIMEOUT.",
-                       timeout->count(), places[0]);
+    return fmt::format(
+        "a wait took over {:g} s, with {}. Check the network, or raise the timeout or DTENSOR_MPI_TIMEOUT.",
+        timeout->count(), places[0]);
   }
   return fmt::format("the ranks disagree: {}. {}", detail::join(places, "; "), same_calls);
 }

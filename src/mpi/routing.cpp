@@ -29,7 +29,8 @@ bool is_contiguous(const View& view) {
 }
 
 bool same_elements(const View& a, const View& b) {
-  return a.buffer == b.buffer && a.offset == b.offset && a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides;
+  return a.buffer == b.buffer && a.offset == b.offset && a.dtype == b.dtype && a.shape == b.shape &&
+         a.strides == b.strides;
 }
 
 /// The sets of ranks that run a step's named pattern together. Between two ranks, a collective is a send and a receive.
@@ -86,7 +87,8 @@ class Router {
     for (std::size_t i = 0; i < members_.size(); ++i) lay_out(result_.exchange.collectives[i], members_[i]);
     for (std::size_t i = first_single; i < parcels_.size(); ++i) {
       const Parcel& parcel = parcels_[i];
-      (parcel.leaves ? result_.exchange.sends : result_.exchange.receives).push_back({parcel.peer, parcel.place, parcel.bytes});
+      (parcel.leaves ? result_.exchange.sends : result_.exchange.receives)
+          .push_back({parcel.peer, parcel.place, parcel.bytes});
     }
     return std::move(result_);
   }
@@ -184,7 +186,8 @@ class Router {
     });
     if (own_copy != result_.during.end()) {
       for (const std::size_t parcel : members) {
-        if (parcels_[parcel].leaves) parcels_[parcel].place = {own_copy->outputs[0].buffer, own_copy->outputs[0].offset};
+        if (parcels_[parcel].leaves)
+          parcels_[parcel].place = {own_copy->outputs[0].buffer, own_copy->outputs[0].offset};
       }
       result_.before.push_back(std::move(*own_copy));
       result_.during.erase(own_copy);
@@ -201,7 +204,8 @@ class Router {
       for (Parcel& parcel : parcels_) {
         if (parcel.leaves != leaves || parcel.is_placed()) continue;
         const bool repeats = leaves && !staged.empty() && parcel.carries_same(*staged.back());
-        parcel.place = repeats ? staged.back()->place : Place{context_.staging_buffer, exchange.staged_out + exchange.staged_in};
+        parcel.place =
+            repeats ? staged.back()->place : Place{context_.staging_buffer, exchange.staged_out + exchange.staged_in};
         staged.push_back(&parcel);
         if (repeats) continue;
         filled.push_back(&parcel);
@@ -216,9 +220,13 @@ class Router {
     for (const Parcel* parcel : filled) {
       for (std::size_t i = 0; i < parcel->pieces.size(); ++i) {
         const auto [task, input] = parcel->pieces[i];
-        const View packed{context_.owners.first(), context_.staging_buffer,
-                          parcel->place.offset + parcel->offsets[i], input->dtype, input->shape,
-                          detail::row_major_strides(input->shape), input->origin};
+        const View packed{context_.owners.first(),
+                          context_.staging_buffer,
+                          parcel->place.offset + parcel->offsets[i],
+                          input->dtype,
+                          input->shape,
+                          detail::row_major_strides(input->shape),
+                          input->origin};
         if (parcel->leaves) {
           result_.before.push_back({packed.device, {*input}, {packed}});
         } else {

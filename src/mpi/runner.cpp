@@ -37,7 +37,9 @@ class LocalFrame final : public backend::Observer {
 class Staging {
  public:
   Staging(detail::Devices& local, const Channel& channel, std::int64_t bytes)
-      : local_(local), channel_(channel), buffer_{bytes > 0 ? local.allocate(0, bytes) : nullptr, static_cast<std::size_t>(bytes)} {
+      : local_(local),
+        channel_(channel),
+        buffer_{bytes > 0 ? local.allocate(0, bytes) : nullptr, static_cast<std::size_t>(bytes)} {
     if (bytes > 0 && buffer_.data == nullptr) {
       throw Error(ErrorCode::out_of_memory, "no memory for {} bytes of messages on rank {}. Free some tensors.", bytes,
                   channel.rank());
@@ -72,7 +74,8 @@ class Runner::Run {
     buffers_.append(frame.buffers.first(schedule.staging_buffer));
     buffers_.push_back(&staging_.buffer());
     local_.frame.buffers = buffers_;
-    if (is_mirrored_ && std::ssize(runner.mirror_) < schedule.staging_bytes) runner.mirror_.resize(schedule.staging_bytes);
+    if (is_mirrored_ && std::ssize(runner.mirror_) < schedule.staging_bytes)
+      runner.mirror_.resize(schedule.staging_bytes);
   }
 
   void perform(const Schedule::Action& action) {
@@ -122,7 +125,8 @@ class Runner::Run {
     for (std::size_t i = 0; i < in.counts.size(); ++i) requests.bytes += std::int64_t{in.counts[i]} + out.counts[i];
     channel_.start(requests, [&](MPI_Request* request) {
       if (collective.gathers) {
-        return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, to, in.counts.data(), in.offsets.data(), MPI_BYTE, ranks, request);
+        return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, to, in.counts.data(), in.offsets.data(), MPI_BYTE, ranks,
+                               request);
       }
       return MPI_Ialltoallv(from, out.counts.data(), out.offsets.data(), MPI_BYTE, to, in.counts.data(),
                             in.offsets.data(), MPI_BYTE, ranks, request);
@@ -132,7 +136,8 @@ class Runner::Run {
   void start_on_link(const Exchange& exchange) {
     const auto located = [&](const std::vector<Message>& messages) {
       detail::SmallVector<backend::Link::Message, 8> list;
-      for (const auto& [peer, place, bytes] : messages) list.push_back({peer, on_device(place), static_cast<std::size_t>(bytes)});
+      for (const auto& [peer, place, bytes] : messages)
+        list.push_back({peer, on_device(place), static_cast<std::size_t>(bytes)});
       return list;
     };
     runner_.group_.attempt([&] { runner_.link_->exchange(located(exchange.sends), located(exchange.receives)); });

@@ -56,14 +56,19 @@ class Scheduler {
   Schedule run(backend::Program program, bool has_link) && {
     result_.meeting = meeting_of(program, owners_, has_link);
     result_.staging_buffer = program.buffer_count;
-    const bool one_device_each = result_.meeting && result_.meeting->team.ranks.size() == program.rendezvous->devices.size();
+    const bool one_device_each =
+        result_.meeting && result_.meeting->team.ranks.size() == program.rendezvous->devices.size();
     const auto reserve = [&](std::int64_t bytes) {
       const std::int64_t offset = staging_.take(bytes);
       result_.staging_bytes = std::max(result_.staging_bytes, offset + bytes);
       return offset;
     };
-    const RoutingContext context{owners_, local_.has_host_memory() && !has_link, result_.meeting && !has_link,
-                                 one_device_each, program.buffer_count, reserve};
+    const RoutingContext context{owners_,
+                                 local_.has_host_memory() && !has_link,
+                                 result_.meeting && !has_link,
+                                 one_device_each,
+                                 program.buffer_count,
+                                 reserve};
     is_cut_ = std::ranges::any_of(program.steps, [&](const Step& step) { return crosses_ranks(step, context); });
     for (Step& step : program.steps) {
       if (!in_flight_.empty()) finish_conflicting(accesses_of(step));
@@ -98,7 +103,8 @@ class Scheduler {
       task.device -= owners_.first();
       if (is_cut_) task.waits.clear();
       for (auto* views : {&task.inputs, &task.outputs}) {
-        for (View& view : *views) view.device = owners_.is_local(view.device) ? view.device - owners_.first() : task.device;
+        for (View& view : *views)
+          view.device = owners_.is_local(view.device) ? view.device - owners_.first() : task.device;
       }
     }
     stretch_.push_back(std::move(step));
@@ -155,7 +161,8 @@ class Scheduler {
     end_stretch();
     result_.actions.push_back({Kind::finish, flight.exchange, flight.slot});
     add_local(exchange, std::move(flight.after));
-    if (const std::int64_t bytes = exchange.staged_out + exchange.staged_in) staging_.give_back(exchange.staging_offset, bytes);
+    if (const std::int64_t bytes = exchange.staged_out + exchange.staged_in)
+      staging_.give_back(exchange.staging_offset, bytes);
   }
 
   const Owners& owners_;

@@ -50,8 +50,11 @@ Json spelling(const Layout& layout) {
 Outcome describe(const Layout& layout, const Shape& shape, DType dtype) {
   const detail::Tiling tiling = detail::Tiling::of(layout, shape);
   const std::int64_t largest = tiling.largest_shard() * size_of(tiling.stored(dtype));
-  Json json = {{"mesh", to_string(layout.mesh())}, {"layout", to_string(layout)}, {"largest_shard_bytes", largest},
-               {"xla", spelling<XlaSharding>(layout)}, {"tensorflow", spelling<TensorFlowLayout>(layout)}};
+  Json json = {{"mesh", to_string(layout.mesh())},
+               {"layout", to_string(layout)},
+               {"largest_shard_bytes", largest},
+               {"xla", spelling<XlaSharding>(layout)},
+               {"tensorflow", spelling<TensorFlowLayout>(layout)}};
   for (const DeviceId device : layout.mesh().devices()) {
     Json box = Json::array();
     for (const Interval range : layout.box_of(shape, device)) box.push_back({range.start, range.stop});
@@ -81,7 +84,8 @@ Outcome layout(const Arguments& arguments) {
   const std::int64_t moved = transfer.bytes(dtype);
   const Pattern pattern = transfer.collective().pattern;
   outcome.json.update({{"to", target.json}, {"bytes_moved", moved}, {"pattern", to_string(pattern)}});
-  outcome.text += fmt::format("\n{}\nThe change moves {} bytes ({}): {}.\n", target.text, moved, bytes_text(moved), pattern);
+  outcome.text +=
+      fmt::format("\n{}\nThe change moves {} bytes ({}): {}.\n", target.text, moved, bytes_text(moved), pattern);
   return outcome;
 }
 

@@ -32,22 +32,44 @@ std::vector<Command> all_commands() {
   const Option exclude{"exclude", "PATTERN", "no tensors whose names match; may be repeated"};
   const Option quiet{"quiet", "", "show no progress"};
   std::vector<Command> commands{
-      {"inspect", {"PATH"}, "List the tensors and metadata of a checkpoint, without reading its data", inspect, {only, exclude}},
-      {"verify", {"PATH"}, "Read all of a checkpoint, and list the tensors that are incomplete or damaged", verify,
+      {"inspect",
+       {"PATH"},
+       "List the tensors and metadata of a checkpoint, without reading its data",
+       inspect,
+       {only, exclude}},
+      {"verify",
+       {"PATH"},
+       "Read all of a checkpoint, and list the tensors that are incomplete or damaged",
+       verify,
        {only, exclude, quiet}},
-      {"convert", {"FROM", "TO"}, "Write a checkpoint in another format, dtype or sharding, in bounded memory", convert,
+      {"convert",
+       {"FROM", "TO"},
+       "Write a checkpoint in another format, dtype or sharding, in bounded memory",
+       convert,
        {{"format", "NAME", "dtensor, safetensors, npy or tensorflow; by default TO's ending decides"},
         {"mesh", "MESH", "shard over this mesh, as in x=2,y=2; by default the sharding is kept"},
         {"layout", "[PATTERN=]LAYOUT", "for tensors of its rank; the first that fits wins, and others are whole"},
         {"dtype", "DTYPE", "convert the floats to f64, f32, f16 or bf16"},
         {"max-file-size", "SIZE", "where a Hugging Face set starts a new file, as in 500MB or 2GiB (default 5GB)"},
         {"skip-unsupported", "", "leave out tensors of a dtype that dtensor lacks, such as strings"},
-        {"no-sync", "", "do not wait for the disk"}, only, exclude, quiet}},
-      {"diff", {"A", "B"}, "Compare the tensors of two checkpoints, in any formats", diff,
+        {"no-sync", "", "do not wait for the disk"},
+        only,
+        exclude,
+        quiet}},
+      {"diff",
+       {"A", "B"},
+       "Compare the tensors of two checkpoints, in any formats",
+       diff,
        {{"atol", "NUMBER", "floats match if |a - b| <= atol + rtol * |b| (default 0)"},
         {"rtol", "NUMBER", "(default 0)"},
-        {"ignore-dtype", "", "compare values even where the dtypes differ"}, only, exclude, quiet}},
-      {"layout", {}, "Draw a shape under a layout, and price the change to another", layout,
+        {"ignore-dtype", "", "compare values even where the dtypes differ"},
+        only,
+        exclude,
+        quiet}},
+      {"layout",
+       {},
+       "Draw a shape under a layout, and price the change to another",
+       layout,
        {{"shape", "SIZES", "as in 8x6 or 8,6"},
         {"mesh", "MESH", "as in x=2,y=3"},
         {"layout", "LAYOUT", "as in x,- or XLA's or TensorFlow's text, which needs no mesh"},
@@ -63,7 +85,8 @@ std::vector<Command> all_commands() {
 
 std::string overview() {
   std::vector<std::vector<std::string>> rows;
-  for (const Command& command : all_commands()) rows.push_back({"", std::string(command.name), std::string(command.purpose)});
+  for (const Command& command : all_commands())
+    rows.push_back({"", std::string(command.name), std::string(command.purpose)});
   return "Usage: dtensor COMMAND [ARGUMENTS]\n\n" + table_text(rows) + R"(
 A checkpoint is a folder that dtensor saved, a .safetensors file, a Hugging Face set, a .npy file or a folder of
 them, or a TensorFlow prefix. Every command takes --help and --json. The exit status is 0 for success, 1 for damage
@@ -72,7 +95,8 @@ or a difference, and 2 for an error.
 }
 
 std::string usage_of(const Command& command) {
-  return fmt::format("dtensor {} {}{}[OPTIONS]", command.name, detail::join(command.paths, " "), command.paths.empty() ? "" : " ");
+  return fmt::format("dtensor {} {}{}[OPTIONS]", command.name, detail::join(command.paths, " "),
+                     command.paths.empty() ? "" : " ");
 }
 
 std::string help_of(const Command& command) {
@@ -87,19 +111,22 @@ Arguments parse_arguments(const Command& command, int argc, char** argv) {
   std::vector<::option> known;
   for (const Option& option : command.options) {
     // Distinct values make getopt refuse an ambiguous abbreviation.
-    known.push_back({option.name, option.value.empty() ? no_argument : required_argument, nullptr, static_cast<int>(known.size())});
+    known.push_back(
+        {option.name, option.value.empty() ? no_argument : required_argument, nullptr, static_cast<int>(known.size())});
   }
   known.emplace_back();
   Arguments arguments;
   for (int found = 0; (found = getopt_long(argc, argv, ":h", known.data(), nullptr)) != -1;) {
     if (found == '?' || found == ':') {
-      throw Error("'{}' {}. See 'dtensor {} --help'.", argv[optind - 1], found == ':' ? "needs a value" : "is not an option", command.name);
+      throw Error("'{}' {}. See 'dtensor {} --help'.", argv[optind - 1],
+                  found == ':' ? "needs a value" : "is not an option", command.name);
     }
     arguments.options[found == 'h' ? "help" : known[found].name].emplace_back(optarg != nullptr ? optarg : "");
   }
   arguments.paths.assign(argv + optind, argv + argc);
   if (arguments.paths.size() != command.paths.size() && !arguments.has("help")) {
-    throw Error("{} takes {} paths, not {}. Usage: {}", command.name, command.paths.size(), arguments.paths.size(), usage_of(command));
+    throw Error("{} takes {} paths, not {}. Usage: {}", command.name, command.paths.size(), arguments.paths.size(),
+                usage_of(command));
   }
   return arguments;
 }
@@ -140,7 +167,8 @@ int run(int argc, char** argv) {
 }
 
 bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
-  return std::any_of(patterns.begin(), patterns.end(), [&](const std::string& pattern) { return matches(pattern, name); });
+  return std::any_of(patterns.begin(), patterns.end(),
+                     [&](const std::string& pattern) { return matches(pattern, name); });
 }
 
 }  // namespace
@@ -155,14 +183,17 @@ bool matches(const std::string& pattern, const std::string& name) {
 }
 
 bool is_chosen(const Arguments& arguments, const std::string& name) {
-  return (!arguments.has("only") || matches_any(arguments.all("only"), name)) && !matches_any(arguments.all("exclude"), name);
+  return (!arguments.has("only") || matches_any(arguments.all("only"), name)) &&
+         !matches_any(arguments.all("exclude"), name);
 }
 
 std::vector<TensorInfo> chosen_tensors(const Arguments& arguments, const Checkpoint& file) {
   std::vector<TensorInfo> tensors = file.tensors();
   for (const std::string& pattern : arguments.all("only")) {
-    if (std::none_of(tensors.begin(), tensors.end(), [&](const TensorInfo& info) { return matches(pattern, info.name); })) {
-      throw Error(ErrorCode::not_found, "no tensor of '{}' matches '{}'. List them with 'dtensor inspect'.", file.path(), pattern);
+    if (std::none_of(tensors.begin(), tensors.end(),
+                     [&](const TensorInfo& info) { return matches(pattern, info.name); })) {
+      throw Error(ErrorCode::not_found, "no tensor of '{}' matches '{}'. List them with 'dtensor inspect'.",
+                  file.path(), pattern);
     }
   }
   std::erase_if(tensors, [&](const TensorInfo& info) { return !is_chosen(arguments, info.name); });
@@ -174,14 +205,16 @@ Progress progress_for(const Arguments& arguments, std::string_view verb) {
   using Clock = std::chrono::steady_clock;
   const bool terminal = ::isatty(STDERR_FILENO) != 0;
   const std::chrono::milliseconds pause(terminal ? 100 : 2000);
-  return [=, next = Clock::now() + std::chrono::seconds(1), shown = false](std::int64_t done, std::int64_t total) mutable {
-    if (done < total ? Clock::now() < next : !shown) return;
-    next = Clock::now() + pause;
-    shown = done < total;
-    // A terminal gets one line that is rewritten, and a log a line now and then.
-    fmt::print(stderr, "{}{} {} of {} ({:.0f}%){}", terminal ? "\r\033[K" : "", verb, bytes_text(done), bytes_text(total),
-               100.0 * static_cast<double>(done) / static_cast<double>(total), terminal && shown ? "" : "\n");
-  };
+  return
+      [=, next = Clock::now() + std::chrono::seconds(1), shown = false](std::int64_t done, std::int64_t total) mutable {
+        if (done < total ? Clock::now() < next : !shown) return;
+        next = Clock::now() + pause;
+        shown = done < total;
+        // A terminal gets one line that is rewritten, and a log a line now and then.
+        fmt::print(stderr, "{}{} {} of {} ({:.0f}%){}", terminal ? "\r\033[K" : "", verb, bytes_text(done),
+                   bytes_text(total), 100.0 * static_cast<double>(done) / static_cast<double>(total),
+                   terminal && shown ? "" : "\n");
+      };
 }
 
 std::string bytes_text(std::int64_t bytes) {

@@ -21,7 +21,9 @@ std::int64_t total_bytes(const Checkpoint& file, const std::vector<TensorInfo>& 
   return total;
 }
 
-std::string dtype_text(const TensorInfo& info) { return info.dtype ? std::string(to_string(*info.dtype)) : info.foreign_dtype; }
+std::string dtype_text(const TensorInfo& info) {
+  return info.dtype ? std::string(to_string(*info.dtype)) : info.foreign_dtype;
+}
 
 std::string note_on(const TensorInfo& info) {
   std::vector<std::string> notes;
@@ -35,8 +37,12 @@ std::string note_on(const TensorInfo& info) {
 
 Json json_of(const io::StoredTensor& tensor) {
   const TensorInfo& info = tensor.info;
-  Json json = {{"name", info.name}, {"dtype", dtype_text(info)}, {"shape", io::json_of(info.shape)},
-               {"loadable", info.dtype.has_value()}, {"bytes", tensor.bytes()}, {"parts", tensor.boxes().size()}};
+  Json json = {{"name", info.name},
+               {"dtype", dtype_text(info)},
+               {"shape", io::json_of(info.shape)},
+               {"loadable", info.dtype.has_value()},
+               {"bytes", tensor.bytes()},
+               {"parts", tensor.boxes().size()}};
   if (!info.mesh.empty()) json.update({{"mesh", info.mesh}, {"layout", info.layout}});
   if (info.sparse_rank) json["sparse_rank"] = *info.sparse_rank;
   if (info.table_id) json["table_id"] = *info.table_id;
@@ -49,7 +55,8 @@ double tolerance(const Arguments& arguments, const std::string& name) {
   const std::string text(detail::trim(arguments.one(name)));
   char* end = nullptr;
   const double value = std::strtod(text.c_str(), &end);
-  if (text.empty() || *end != '\0' || !(value >= 0)) throw Error("--{} takes a number from 0, such as 1e-6, not '{}'.", name, text);
+  if (text.empty() || *end != '\0' || !(value >= 0))
+    throw Error("--{} takes a number from 0, such as 1e-6, not '{}'.", name, text);
   return value;
 }
 
@@ -71,8 +78,12 @@ class Comparison {
     const Shape strides = detail::row_major_strides(shape);
     Shape index = shape;
     for (int d = 0; d < shape.rank(); ++d) index[d] = first_ / strides[d] % shape[d];
-    return Json{{"kind", "values"}, {"count", count_}, {"largest", largest_}, {"first", io::json_of(index)},
-                {"detail", fmt::format("{} of {} values differ, by up to {:.3g}, first at {}", count_, shape.elements(), largest_, index)}};
+    return Json{{"kind", "values"},
+                {"count", count_},
+                {"largest", largest_},
+                {"first", io::json_of(index)},
+                {"detail", fmt::format("{} of {} values differ, by up to {:.3g}, first at {}", count_, shape.elements(),
+                                       largest_, index)}};
   }
 
  private:
@@ -83,7 +94,9 @@ class Comparison {
     for (std::size_t i = 0; i < left.size(); ++i) {
       if (left[i] == right[i] || (std::isnan(left[i]) && std::isnan(right[i]))) continue;
       const auto gap = static_cast<double>(std::abs(static_cast<long double>(left[i]) - right[i]));
-      if (std::is_floating_point_v<T> && std::isfinite(gap) && gap <= atol_ + rtol_ * std::abs(static_cast<double>(right[i]))) continue;
+      if (std::is_floating_point_v<T> && std::isfinite(gap) &&
+          gap <= atol_ + rtol_ * std::abs(static_cast<double>(right[i])))
+        continue;
       if (count_++ == 0) first_ = position + static_cast<std::int64_t>(i);
       largest_ = std::isnan(gap) ? gap : std::max(largest_, gap);
     }
@@ -96,27 +109,31 @@ class Comparison {
   double largest_ = 0;
 };
 
-std::optional<Json> compare_values(const Checkpoint& a, const Checkpoint& b, const TensorInfo& info, Comparison comparison,
-                                   io::ProgressMeter& meter) {
+std::optional<Json> compare_values(const Checkpoint& a, const Checkpoint& b, const TensorInfo& info,
+                                   Comparison comparison, io::ProgressMeter& meter) {
   const Box all = Box::whole(info.shape);
   if (info.sparse_rank) {
     const auto entries = [&](const Checkpoint& file) {
       const io::StoredTensor& tensor = stored_in(file, info.name);
-      return io::for_tensor("diff", catalog_of(file), info.name, [&] { return io::read_entries(tensor, all, {{}, *tensor.info.dtype}); });
+      return io::for_tensor("diff", catalog_of(file), info.name, [&] {
+        return io::read_entries(tensor, all, {{}, *tensor.info.dtype});
+      });
     };
     const io::SparseEntries left = entries(a);
     const io::SparseEntries right = entries(b);
     meter.advance(stored_in(a, info.name).bytes());
-    if (left.indices != right.indices) return Json{{"kind", "indices"}, {"detail", "the entries are at different indices"}};
+    if (left.indices != right.indices)
+      return Json{{"kind", "indices"}, {"detail", "the entries are at different indices"}};
     comparison.add(left.values, right.values, 0);
     return comparison.difference(left.values.shape());
   }
   constexpr std::int64_t piece_elements = 1 << 20;
   for (std::int64_t start = 0; start < all.elements(); start += piece_elements) {
-    io::for_each_box_in(all, {start, std::min(start + piece_elements, all.elements())}, [&](const Box& box, std::int64_t position) {
-      comparison.add(a.read(info.name, {.slice = box}), b.read(info.name, {.slice = box}), position);
-      meter.advance(box.elements() * size_of(*info.dtype));
-    });
+    io::for_each_box_in(
+        all, {start, std::min(start + piece_elements, all.elements())}, [&](const Box& box, std::int64_t position) {
+          comparison.add(a.read(info.name, {.slice = box}), b.read(info.name, {.slice = box}), position);
+          meter.advance(box.elements() * size_of(*info.dtype));
+        });
   }
   return comparison.difference(info.shape);
 }
@@ -127,13 +144,17 @@ std::optional<Json> compare_types(const TensorInfo& a, const TensorInfo& b, bool
     return Json{{"kind", kind}, {"detail", fmt::format("{} {} against {}", kind, left, right)}};
   };
   if (a.shape != b.shape) return differ("shape", a.shape, b.shape);
-  if (a.sparse_rank != b.sparse_rank) return differ("sparse rank", a.sparse_rank.value_or(0), b.sparse_rank.value_or(0));
-  if (dtype_text(a) != dtype_text(b) && !(ignore_dtype && a.dtype && b.dtype)) return differ("dtype", dtype_text(a), dtype_text(b));
+  if (a.sparse_rank != b.sparse_rank)
+    return differ("sparse rank", a.sparse_rank.value_or(0), b.sparse_rank.value_or(0));
+  if (dtype_text(a) != dtype_text(b) && !(ignore_dtype && a.dtype && b.dtype))
+    return differ("dtype", dtype_text(a), dtype_text(b));
   return std::nullopt;
 }
 
 std::string unread_text(const Json& names) {
-  return names.empty() ? "" : fmt::format("Not read, being of a dtype that dtensor lacks: {}.\n", printable(detail::join(names.get<std::vector<std::string>>(), ", ")));
+  return names.empty() ? ""
+                       : fmt::format("Not read, being of a dtype that dtensor lacks: {}.\n",
+                                     printable(detail::join(names.get<std::vector<std::string>>(), ", ")));
 }
 
 }  // namespace
@@ -142,16 +163,22 @@ Outcome inspect(const Arguments& arguments) {
   const Checkpoint file(arguments.paths[0]);
   const std::vector<TensorInfo> tensors = chosen_tensors(arguments, file);
   const std::int64_t bytes = total_bytes(file, tensors);
-  Json json = {{"path", file.path()}, {"format", to_string(file.format())}, {"bytes", bytes}, {"metadata", file.metadata()}, {"tensors", Json::array()}};
+  Json json = {{"path", file.path()},
+               {"format", to_string(file.format())},
+               {"bytes", bytes},
+               {"metadata", file.metadata()},
+               {"tensors", Json::array()}};
   std::vector<std::vector<std::string>> rows;
   for (const TensorInfo& info : tensors) {
     const io::StoredTensor& stored = stored_in(file, info.name);
     json["tensors"].push_back(json_of(stored));
-    rows.push_back({info.name, dtype_text(info), to_string(info.shape), info.dtype ? bytes_text(stored.bytes()) : "", note_on(info)});
+    rows.push_back({info.name, dtype_text(info), to_string(info.shape), info.dtype ? bytes_text(stored.bytes()) : "",
+                    note_on(info)});
   }
   std::string text = table_text(rows);
   for (const auto& [key, value] : file.metadata()) text += printable(fmt::format("metadata {}: {}", key, value)) + "\n";
-  return {json, text + fmt::format("{} in {} format, {}\n", counted(tensors.size(), "tensor"), file.format(), bytes_text(bytes))};
+  return {json, text + fmt::format("{} in {} format, {}\n", counted(tensors.size(), "tensor"), file.format(),
+                                   bytes_text(bytes))};
 }
 
 Outcome verify(const Arguments& arguments) {
@@ -172,10 +199,18 @@ Outcome verify(const Arguments& arguments) {
     }
   }
   const bool has_checksums = file.format() == FileFormat::dtensor || file.format() == FileFormat::tensorflow;
-  text += unread_text(unread) + fmt::format("{}, {}: {} damaged.", counted(tensors.size(), "tensor"), bytes_text(bytes), damaged.size());
-  text += has_checksums ? "\n" : fmt::format(" The {} format has no checksums, so only sizes were checked.\n", file.format());
-  return {{{"ok", damaged.empty()}, {"tensors", tensors.size()}, {"bytes", bytes}, {"checksums", has_checksums}, {"damaged", damaged}, {"unread", unread}},
-          text, damaged.empty()};
+  text += unread_text(unread) +
+          fmt::format("{}, {}: {} damaged.", counted(tensors.size(), "tensor"), bytes_text(bytes), damaged.size());
+  text += has_checksums ? "\n"
+                        : fmt::format(" The {} format has no checksums, so only sizes were checked.\n", file.format());
+  return {{{"ok", damaged.empty()},
+           {"tensors", tensors.size()},
+           {"bytes", bytes},
+           {"checksums", has_checksums},
+           {"damaged", damaged},
+           {"unread", unread}},
+          text,
+          damaged.empty()};
 }
 
 Outcome diff(const Arguments& arguments) {
@@ -206,7 +241,9 @@ Outcome diff(const Arguments& arguments) {
     text += printable(name + ": " + difference->at("detail").get<std::string>()) + "\n";
   }
   text += unread_text(unread) + fmt::format("{}: {} different.\n", counted(found.size(), "tensor"), differences.size());
-  return {{{"equal", differences.empty()}, {"tensors", found.size()}, {"differences", differences}, {"unread", unread}}, text, differences.empty()};
+  return {{{"equal", differences.empty()}, {"tensors", found.size()}, {"differences", differences}, {"unread", unread}},
+          text,
+          differences.empty()};
 }
 
 }  // namespace dtensor::tool

@@ -54,9 +54,11 @@ void require_loads(const Checkpoint& file, const std::string& name, const LoadOp
   static const Runtime<Cpu> cpu({.devices = device_count});
   require_match(name, file.read(name, options), want);
   for (int i = 0; i < 4; ++i) {
-    const Layout layout = testing::random_layout(random, testing::random_mesh(random, device_count), want.shape().rank());
+    const Layout layout =
+        testing::random_layout(random, testing::random_mesh(random, device_count), want.shape().rank());
     for (const LocalShard& shard : local_shards(file.load(cpu, name, layout, options))) {
-      require_match(fmt::format("{} with {}", name, detail::describe(layout)), shard.data, testing::part_of(want, shard.box));
+      require_match(fmt::format("{} with {}", name, detail::describe(layout)), shard.data,
+                    testing::part_of(want, shard.box));
     }
   }
 }
@@ -87,7 +89,8 @@ HostTensor read_hex(const Json& tensor) {
   const DType dtype = parse_dtype(tensor.at("dtype").get<std::string>());
   return HostTensor::generate(read_shape(tensor.at("shape")), dtype, [&](std::span<std::byte> bytes) {
     require_equal("hexadecimal digits", hex.size(), 2 * bytes.size());
-    for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(std::stoi(hex.substr(2 * i, 2), nullptr, 16));
+    for (std::size_t i = 0; i < bytes.size(); ++i)
+      bytes[i] = static_cast<std::byte>(std::stoi(hex.substr(2 * i, 2), nullptr, 16));
   });
 }
 
@@ -112,8 +115,10 @@ void check_bundle(const Path& folder, testing::Random& random) {
   for (const Json& request : expected.at("requests")) check(request.at("name").get<std::string>(), request);
   for (const Json& request : expected.at("rejected_requests")) {
     require_refused(request.dump(), [&] {
-      std::ignore = file.read(request.at("name").get<std::string>(), {.dtype = parse_dtype(request.at("dtype").get<std::string>()),
-                               .slice = request.at("shape_and_slice").get<std::string>(), .convert = false});
+      std::ignore = file.read(request.at("name").get<std::string>(),
+                              {.dtype = parse_dtype(request.at("dtype").get<std::string>()),
+                               .slice = request.at("shape_and_slice").get<std::string>(),
+                               .convert = false});
     });
   }
 }
@@ -137,8 +142,9 @@ void check_tensorflow_layout(const Json& test) {
     const DeviceId device = std::stoi(text.substr(text.rfind(':') + 1));
     return require_equal("placement", layout, Layout::replicated(Mesh("", {device}), shape.rank()));
   }
-  require_equal("local shape", layout.local_shape(shape, layout.mesh().devices()[0]), read_shape(test.at("local_shape")));
-  
+  require_equal("local shape", layout.local_shape(shape, layout.mesh().devices()[0]),
+                read_shape(test.at("local_shape")));
+
   require_equal("spec", layout, read_layout(layout.mesh(), test.at("spec")));
   require_equal("there and back", TensorFlowLayout::from(layout).to_layout(shape.rank()), layout);
   for (std::size_t i = 0; i < test.at("boxes").size(); ++i) {
@@ -151,12 +157,15 @@ void check_xla_sharding(const Json& test) {
   require_equal("printed and parsed", XlaSharding::parse(to_string(parsed)), parsed);
   const Shape shape = read_shape(test.at("shape"));
   const auto ids = test.at("device_ids").get<std::vector<DeviceId>>();
-  const auto placed = [&](const XlaSharding& sharding) { return sharding.to_layout(shape.rank(), static_cast<int>(ids.size())); };
+  const auto placed = [&](const XlaSharding& sharding) {
+    return sharding.to_layout(shape.rank(), static_cast<int>(ids.size()));
+  };
   if (test.at("boxes").is_null()) return require_refused("a manual sharding", [&] { placed(parsed); });
   std::vector<Layout> layouts{placed(parsed), placed(XlaSharding::from(placed(parsed)))};
   if (!test.at("spec").is_null()) {
     const Layout given = read_layout(read_mesh(test.at("axes"), ids), test.at("spec"));
-    layouts.insert(layouts.end(), {given, placed(XlaSharding::from(given)), parsed.to_layout(shape.rank(), given.mesh())});
+    layouts.insert(layouts.end(),
+                   {given, placed(XlaSharding::from(given)), parsed.to_layout(shape.rank(), given.mesh())});
   }
   for (const Layout& layout : layouts) {
     for (const DeviceId device : ids) {
@@ -176,8 +185,8 @@ std::vector<Suite> file_suites(std::uint64_t seed) {
     require_refused(test.at("why").dump(), [&] { TensorFlowLayout::parse(text); });
   };
   return {folders("files", seed, check_files), folders("tf_checkpoints", seed, check_bundle),
-          json_lines("tf_layouts.jsonl", check_tensorflow_layout), json_lines("tf_layouts_invalid.jsonl", check_invalid),
-          json_lines("xla_shardings.jsonl", check_xla_sharding)};
+          json_lines("tf_layouts.jsonl", check_tensorflow_layout),
+          json_lines("tf_layouts_invalid.jsonl", check_invalid), json_lines("xla_shardings.jsonl", check_xla_sharding)};
 }
 
 }  // namespace dtensor::conformance

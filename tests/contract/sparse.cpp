@@ -30,7 +30,9 @@ class Trial {
   std::pair<Tensor, Tensor> dense(const dt::HostTensor& host) {
     return {dt::distribute(runtime_, host, layout(host.shape().rank())), plain(host)};
   }
-  std::pair<Tensor, Tensor> dense(const dt::Shape& shape, DType dtype) { return dense(small_numbers(random, shape, dtype)); }
+  std::pair<Tensor, Tensor> dense(const dt::Shape& shape, DType dtype) {
+    return dense(small_numbers(random, shape, dtype));
+  }
   dt::Layout layout(int rank) { return random_layout(random, mesh, rank); }
 
   Random random;
@@ -66,7 +68,8 @@ void check_same(const char* what, const Sparse& got, const Tensor& want) {
     const auto indices = shard.data.indices.values<std::int64_t>();
     const std::int64_t step = got.sparse_rank();
     bool ascends = true;
-    for (const std::int64_t* next = indices.begin() + std::min(step, std::ssize(indices)); next < indices.end(); next += step) {
+    for (const std::int64_t* next = indices.begin() + std::min(step, std::ssize(indices)); next < indices.end();
+         next += step) {
       ascends = ascends && std::lexicographical_compare(next - step, next, next, next + step);
     }
     CHECK(ascends);
@@ -87,7 +90,8 @@ TEST_CASE("sparse entries survive every move", "[contract][sparse]") {
     if (!has_data(x.runtime())) return;
     CHECK_CLOSE(dense_of(dt::to_host(addends)), dt::to_host(dense));
     CHECK_CLOSE(dense_of(dt::to_host(x), true), dt::to_host(mask));
-    if (x.shape().elements() > 0) CHECK(dt::to_host(dt::pack(x.runtime(), dt::unpack(x), x.layout())) == dt::to_host(x));
+    if (x.shape().elements() > 0)
+      CHECK(dt::to_host(dt::pack(x.runtime(), dt::unpack(x), x.layout())) == dt::to_host(x));
   });
 }
 
@@ -109,7 +113,8 @@ TEST_CASE("sparse sums and elementwise ops match dense ones", "[contract][sparse
     check_same("a d", a.sparse * d, a.dense * plain);
     check_same("d - a", d - a.sparse, plain - a.dense);
     check_same("sum", dt::sum(a.sparse), dt::sum(a.dense));
-    check_same("sum of an axis", dt::sum(a.sparse, axis, {.keepdims = true}), dt::sum(a.dense, axis, {.keepdims = true}));
+    check_same("sum of an axis", dt::sum(a.sparse, axis, {.keepdims = true}),
+               dt::sum(a.dense, axis, {.keepdims = true}));
     if (indexed > 1 || axis > 0) check_same("sparse_sum", dt::sparse_sum(a.sparse, axis), dt::sum(a.dense, axis));
     if (indexed == rank) check_same("transpose", dt::transpose(a.sparse), dt::transpose(a.dense));
     if (d.rank() > 0) check_same("from_dense", Sparse::from_dense(d), plain);
@@ -121,7 +126,8 @@ TEST_CASE("sparse products and their gradients match dense ones", "[contract][sp
     const dt::Shape sizes = random_shape(trial.random, 3);
     const auto a = trial.sparse({sizes[0], sizes[1]}, dtype);
     const auto right = trial.dense({sizes[1], sizes[2]}, dtype);
-    const auto left = trial.dense(trial.random.between(0, 1) == 0 ? dt::Shape{sizes[0]} : dt::Shape{3, sizes[0]}, dtype);
+    const auto left =
+        trial.dense(trial.random.between(0, 1) == 0 ? dt::Shape{sizes[0]} : dt::Shape{3, sizes[0]}, dtype);
     check_same("a b", dt::matmul(a.sparse, right.first), dt::matmul(a.dense, right.second));
     check_same("b a", dt::matmul(left.first, a.sparse), dt::matmul(left.second, a.dense));
     if (size_of(dtype) == 2 || !is_float(dtype)) return;

@@ -24,7 +24,8 @@ TEST_CASE_METHOD(Devices, "a cached plan never replays an old argument", "[pitfa
   CHECK(numbers(scaled(vector({5, 6}), 2)) == Numbers{22});
   CHECK(plans() == 1);
 
-  const auto total = dt::compile(cpu, [](const Tensor& a, int axis, bool keep) { return dt::sum(a, {axis}, {.keepdims = keep}); });
+  const auto total =
+      dt::compile(cpu, [](const Tensor& a, int axis, bool keep) { return dt::sum(a, {axis}, {.keepdims = keep}); });
   for (const DType dtype : {DType::f32, DType::f64}) {
     const Tensor x = count({2, 2}, "x,y", dtype);
     CHECK(dt::to_host(total(x, dt::Static{0}, dt::Static{false})) == tensor_of({2}, {2, 4}, dtype));
@@ -164,7 +165,8 @@ TEST_CASE_METHOD(Devices, "layouts flow forwards from arguments, and backwards f
 
   const auto flops = [&](const auto& f) { return dt::explain(f, whole, whole).devices[0].flops; };
   const auto requested = dt::compile(cpu, product, {.output_layouts = {on("x,y")}});
-  const auto inside = dt::compile(cpu, [&](const Tensor& a, const Tensor& b) { return dt::relayout(product(a, b), on("x,y")); });
+  const auto inside =
+      dt::compile(cpu, [&](const Tensor& a, const Tensor& b) { return dt::relayout(product(a, b), on("x,y")); });
   CHECK(flops(requested) < flops(dt::compile(cpu, product)) / 3.9);
   CHECK(flops(inside) == flops(requested));
   CHECK(requested(whole, whole).layout() == on("x,y"));
@@ -186,7 +188,9 @@ TEST_CASE_METHOD(Devices, "requested output layouts may be partial, on another m
 }
 
 TEST_CASE_METHOD(Devices, "default scopes cover creation ops and outputs that nothing else decides") {
-  const auto f = dt::compile(cpu, [&](const Tensor& k) { return Tensors{dt::ones(cpu, {4, 4}) * k, dt::arange(cpu, 3), k}; });
+  const auto f = dt::compile(cpu, [&](const Tensor& k) {
+    return Tensors{dt::ones(cpu, {4, 4}) * k, dt::arange(cpu, 3), k};
+  });
   {
     const dt::DefaultLayout scope(on("x,y"));
     const Tensors y = f(2.0);
@@ -197,7 +201,8 @@ TEST_CASE_METHOD(Devices, "default scopes cover creation ops and outputs that no
     CHECK(f(2.0)[0].layout() == dt::Layout(other, "-,-"));
   }
   CHECK_THROWS_WITH(dt::ones(cpu, {4}), mentions("DefaultMesh"));
-  CHECK(dt::compile(cpu, [&](const Tensor& x) { return x + dt::arange(cpu, 4.0); })(count({4}, "y")).layout() == on("y"));
+  CHECK(dt::compile(cpu, [&](const Tensor& x) { return x + dt::arange(cpu, 4.0); })(count({4}, "y")).layout() ==
+        on("y"));
 }
 
 TEST_CASE_METHOD(Devices, "dead code goes, equal work merges, chains fuse, and memory is reused") {
@@ -223,7 +228,8 @@ TEST_CASE_METHOD(Devices, "compiled functions call each other within one plan") 
     counter.assign_add(1.0);
     return x * k;
   });
-  const auto outer = dt::compile(cpu, [&](const Tensor& x, const Tensor& k) { return inner(inner(x, 2.0, calls), k, calls); });
+  const auto outer =
+      dt::compile(cpu, [&](const Tensor& x, const Tensor& k) { return inner(inner(x, 2.0, calls), k, calls); });
   CHECK(numbers(outer(vector({1, 2}), 3.0)) == Numbers{6, 12});
   CHECK(numbers(outer(vector({1, 2}), 4.0)) == Numbers{8, 16});
   CHECK(plans() == 1);

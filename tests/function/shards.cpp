@@ -34,7 +34,8 @@ TEST_CASE_METHOD(Devices, "tensor code runs on each shard and knows its box, eag
     const auto code = [&](const Tensor& a, const Tensor& b, const dt::Shard& shard) {
       CHECK(a.shape() == shard.box.shape());
       CHECK(shard.input_boxes[1] == on("-").box_of({2}, shard.device));
-      return Tensors{dt::cumsum(a, 0) + shard.box[0].start * 100, dt::sum(a) + dt::sum(b), b * 2, dt::full(cpu, {1}, shard.device)};
+      return Tensors{dt::cumsum(a, 0) + shard.box[0].start * 100, dt::sum(a) + dt::sum(b), b * 2,
+                     dt::full(cpu, {1}, shard.device)};
     };
     return dt::map_shards(code, {x + 1.0, y}, {on("(y,x)"), on(";partial=x,y"), on("-"), on("(x,y)")});
   };
@@ -49,7 +50,9 @@ TEST_CASE_METHOD(Devices, "tensor code runs on each shard and knows its box, eag
     CHECK(numbers(results[3]) == Numbers{0, 1, 2, 3});
   }
   const auto add_all = [](const Tensors& shards) { return shards[0] + shards[1]; };
-  CHECK(bytes_moved_by([&] { CHECK(numbers(dt::map_shards(add_all, Tensors{x, x}, {x.layout()})[0]) == Numbers{0, 2, 4, 6, 8}); }) == 0);
+  CHECK(bytes_moved_by([&] {
+          CHECK(numbers(dt::map_shards(add_all, Tensors{x, x}, {x.layout()})[0]) == Numbers{0, 2, 4, 6, 8});
+        }) == 0);
 }
 
 TEST_CASE_METHOD(Devices, "a halo brings the neighbours' elements, zeros past the edges, and its gradient") {
@@ -60,7 +63,8 @@ TEST_CASE_METHOD(Devices, "a halo brings the neighbours' elements, zeros past th
     const dt::HostTensor host = random_tensor(random, random_shape(random, 2), DType::f64);
     CAPTURE(layout, layout.mesh(), reach, host.shape());
     const auto mapped = [&](const Tensor& x, const Tensor& scale) {
-      return dt::map_shards([&](const Tensor& tile, const Tensor& s) { return stencil(tile, reach) * s; }, {x, scale}, {layout}, {.halos = {reach}})[0];
+      return dt::map_shards([&](const Tensor& tile, const Tensor& s) { return stencil(tile, reach) * s; }, {x, scale},
+                            {layout}, {.halos = {reach}})[0];
     };
     const auto whole = [&](const Tensor& x, const Tensor& scale) {
       return stencil(dt::pad(x, {{reach[0], reach[0]}, {reach[1], reach[1]}}), reach) * scale;
@@ -75,7 +79,8 @@ TEST_CASE_METHOD(Devices, "a halo brings the neighbours' elements, zeros past th
     const dt::HostTensor scale = tensor_of({}, {1.5}, DType::f64);
     const Tensors in{dt::distribute(cpu, host, layout), dt::broadcast(cpu, scale, layout.mesh())};
     const Tensors got = round % 2 == 0 ? with_gradients(mapped)(in) : dt::compile(cpu, with_gradients(mapped))(in);
-    const Tensors want = with_gradients(whole)({dt::broadcast(cpu, host, dt::Mesh("")), dt::broadcast(cpu, scale, dt::Mesh(""))});
+    const Tensors want =
+        with_gradients(whole)({dt::broadcast(cpu, host, dt::Mesh("")), dt::broadcast(cpu, scale, dt::Mesh(""))});
     for (std::size_t i = 0; i < got.size(); ++i) CHECK_CLOSE(dt::to_host(got[i]), dt::to_host(want[i]));
   }
 }
@@ -96,7 +101,8 @@ TEST_CASE_METHOD(Devices, "a visit to the shards changes no gradient", "[pitfall
   const dt::Mesh line = GENERATE_COPY(dt::Mesh("x=2"), mesh);
   const dt::Layout pending(line, ";partial=x");
   const auto loss = [&](const Tensor& v) {
-    const Tensor s = dt::map_shards([](const Tensor& addend) { return addend; }, dt::relayout(dt::sum(v), pending), pending);
+    const Tensor s =
+        dt::map_shards([](const Tensor& addend) { return addend; }, dt::relayout(dt::sum(v), pending), pending);
     return s * s;
   };
   const Tensor v = dt::distribute(cpu, tensor_of({4}, {1, 2, 3, 4}), dt::Layout(line, "x"));
@@ -119,7 +125,8 @@ TEST_CASE_METHOD(Devices, "a replicated output counts once in a gradient, beside
 
 TEST_CASE_METHOD(Devices, "addends of 16 bits reach the function in f32, and round once") {
   const dt::Layout pending = on(";partial=x,y");
-  const Tensor sum = dt::compile(cpu, [](const Tensor& x) { return dt::sum(x); }, {.output_layouts = {pending}})(vector({256, 1, 1, 1, 1, 1, 1, 2}, "(x,y)", DType::bf16));
+  const Tensor sum = dt::compile(cpu, [](const Tensor& x) { return dt::sum(x); }, {.output_layouts = {pending}})(
+      vector({256, 1, 1, 1, 1, 1, 1, 2}, "(x,y)", DType::bf16));
   const auto identity = [](const Tensor& addend) {
     CHECK(addend.dtype() == DType::f32);
     return addend;
@@ -131,7 +138,9 @@ TEST_CASE_METHOD(Devices, "addends of 16 bits reach the function in f32, and rou
 
 TEST_CASE_METHOD(Devices, "a kernel sees spans with a halo, and never what an earlier call captured") {
   const Tensor x = count({5}, "(x,y)");
-  const auto run = [&](const Tensor& a, float offset) { return dt::map_shards(neighbour_kernel(offset), a, a.layout(), {.halos = {{1}}}); };
+  const auto run = [&](const Tensor& a, float offset) {
+    return dt::map_shards(neighbour_kernel(offset), a, a.layout(), {.halos = {{1}}});
+  };
   CHECK(numbers(run(x, 0)) == Numbers{1, 2, 4, 6, 3});
   const std::int64_t before = plans();
   CHECK(numbers(run(x, 10)) == Numbers{1, 12, 24, 36, 43});
@@ -148,7 +157,8 @@ TEST_CASE_METHOD(Devices, "a kernel gets row-major data of any input, and fills 
     if (shard.input_shape() != shard.output_box().shape()) throw std::logic_error("the boxes differ");
   };
   const auto run = [&](const Tensor& x) {
-    return dt::map_shards(kernel, {dt::transpose(x)}, {{on("y,x"), DType::f64}, {on("-;partial=x,y"), {3}, DType::i64}});
+    return dt::map_shards(kernel, {dt::transpose(x)},
+                          {{on("y,x"), DType::f64}, {on("-;partial=x,y"), {3}, DType::i64}});
   };
   const Tensor x = count({4, 5}, "x,y", DType::i32);
   for (const Tensors& results : {run(x), dt::compile(cpu, run)(x)}) {
@@ -158,10 +168,13 @@ TEST_CASE_METHOD(Devices, "a kernel gets row-major data of any input, and fills 
 }
 
 TEST_CASE_METHOD(Devices, "a kernel's gradient comes from custom_gradient") {
-  const auto neighbours = [&](const Tensor& a) { return dt::map_shards(neighbour_kernel(0), a, on("x"), {.halos = {{1}}}); };
-  const auto symmetric = dt::custom_gradient(neighbours, [&](const Tensor& gradient, const Tensor& /*result*/, const Tensor& /*a*/) {
-    return neighbours(dt::relayout(gradient, on("x")));
-  });
+  const auto neighbours = [&](const Tensor& a) {
+    return dt::map_shards(neighbour_kernel(0), a, on("x"), {.halos = {{1}}});
+  };
+  const auto symmetric =
+      dt::custom_gradient(neighbours, [&](const Tensor& gradient, const Tensor& /*result*/, const Tensor& /*a*/) {
+        return neighbours(dt::relayout(gradient, on("x")));
+      });
   const Tensor x = count({5}, "x");
   CHECK(numbers(dt::grad([&](const Tensor& a) { return dt::sum(symmetric(a) * x); })(x)) == Numbers{1, 2, 4, 6, 3});
   CHECK_THROWS_WITH(dt::grad([&](const Tensor& a) { return dt::sum(neighbours(a)); })(x), mentions("custom_gradient"));
@@ -174,18 +187,26 @@ TEST_CASE_METHOD(Devices, "what goes wrong in map_shards reaches the caller, and
     if (shard.device == 2) throw std::runtime_error("no luck");
   };
   CHECK_THROWS_WITH(dt::map_shards(failing, x, on("x")), mentions("map_shards on device 2") && mentions("no luck"));
-  CHECK(error_code_of([&] { dt::compile(cpu, [&](const Tensor& a) { return dt::sum(dt::map_shards(failing, a, on("x"))); })(x); }) == dt::ErrorCode::device_failure);
-  CHECK_THROWS_WITH(dt::map_shards([](const dt::KernelShard& s) { (void)s.input<double>(); }, x, on("x")), mentions("as f64, but it is f32"));
-  CHECK_THROWS_WITH(dt::map_shards([](const dt::KernelShard& s) { (void)s.output_box(1); }, x, on("x")), mentions("output 1"));
-  CHECK_THROWS_AS(dt::map_shards([](const Tensor&) -> Tensor { throw std::domain_error(""); }, x, on("x")), std::domain_error);
+  CHECK(error_code_of([&] {
+          dt::compile(cpu, [&](const Tensor& a) { return dt::sum(dt::map_shards(failing, a, on("x"))); })(x);
+        }) == dt::ErrorCode::device_failure);
+  CHECK_THROWS_WITH(dt::map_shards([](const dt::KernelShard& s) { (void)s.input<double>(); }, x, on("x")),
+                    mentions("as f64, but it is f32"));
+  CHECK_THROWS_WITH(dt::map_shards([](const dt::KernelShard& s) { (void)s.output_box(1); }, x, on("x")),
+                    mentions("output 1"));
+  CHECK_THROWS_AS(dt::map_shards([](const Tensor&) -> Tensor { throw std::domain_error(""); }, x, on("x")),
+                  std::domain_error);
 
-  CHECK_THROWS_WITH(dt::map_shards([](const Tensor& a) { return dt::sum(a); }, x, on("")), mentions("along 'x'") && mentions("partial"));
+  CHECK_THROWS_WITH(dt::map_shards([](const Tensor& a) { return dt::sum(a); }, x, on("")),
+                    mentions("along 'x'") && mentions("partial"));
   CHECK_THROWS_WITH(dt::map_shards(identity, x, on("x,-")), mentions("rank"));
   CHECK_THROWS_WITH(dt::map_shards(identity, x, {on("x"), {6}}), mentions("[5]") && mentions("[6]"));
-  CHECK_THROWS_WITH(dt::map_shards([](const Tensor& a) { return dt::repeat(a, 2, 0); }, x, on("x")), mentions("ceil(size / devices)"));
+  CHECK_THROWS_WITH(dt::map_shards([](const Tensor& a) { return dt::repeat(a, 2, 0); }, x, on("x")),
+                    mentions("ceil(size / devices)"));
   CHECK_THROWS_WITH(dt::map_shards(identity, x, on("x"), {.halos = {{1, 1}}}), mentions("halo [1,1]"));
   CHECK_THROWS_WITH(dt::map_shards(identity, x, on("x"), {.halos = {{-1}}}), mentions("halo [-1]"));
-  CHECK_THROWS_AS(dt::map_shards(identity, x, on("x"), {.halos = {{std::numeric_limits<std::int64_t>::max()}}}), dt::Error);
+  CHECK_THROWS_AS(dt::map_shards(identity, x, on("x"), {.halos = {{std::numeric_limits<std::int64_t>::max()}}}),
+                  dt::Error);
   CHECK_THROWS_WITH(dt::map_shards(identity, x, dt::Layout(other, "z")), mentions("different meshes"));
   CHECK_THROWS_WITH(dt::map_shards(identity, {x}, {on("x"), on("x")}), mentions("1 tensors for 2 outputs"));
   CHECK_THROWS_WITH(dt::map_shards(failing, Tensors{}, {on("x")}), mentions("0 inputs"));
@@ -202,7 +223,8 @@ TEST_CASE("the meshes of one function run at the same time") {
     std::unique_lock lock(mutex);
     ++arrived;
     changed.notify_all();
-    shard.output<float>()[0] = changed.wait_for(lock, std::chrono::minutes(1), [&] { return arrived % 2 == 0; }) ? 1 : -1;
+    shard.output<float>()[0] =
+        changed.wait_for(lock, std::chrono::minutes(1), [&] { return arrived % 2 == 0; }) ? 1 : -1;
   };
   const auto f = dt::compile(cpu, [&](const Tensor& x) {
     const auto on_device = [&](int device) {
@@ -218,12 +240,13 @@ TEST_CASE("the meshes of one function run at the same time") {
 TEST_CASE_METHOD(Devices, "a function over two meshes shows a program for each") {
   const dt::Layout there(other, "-,z");
   const Variable calls(count({}, ""));
-  const auto f = dt::compile(cpu, [&](const Tensor& w, const Tensor& x, const Tensor& /*unused*/, const Variable& last) {
-    calls.assign_add(1.0);
-    const Tensor y = dt::matmul(dt::copy_to_mesh(dt::relu(x), dt::Layout(other, "-,-")), w);
-    last.assign(y);
-    return std::tuple(y, dt::argmax(x, 1), y > 30.0);
-  });
+  const auto f =
+      dt::compile(cpu, [&](const Tensor& w, const Tensor& x, const Tensor& /*unused*/, const Variable& last) {
+        calls.assign_add(1.0);
+        const Tensor y = dt::matmul(dt::copy_to_mesh(dt::relu(x), dt::Layout(other, "-,-")), w);
+        last.assign(y);
+        return std::tuple(y, dt::argmax(x, 1), y > 30.0);
+      });
   const Tensor w = dt::distribute(cpu, counting({2, 3}), there);
   const Tensor x = count({3, 2}, "x,-");
   const Variable last(cpu);
@@ -245,13 +268,15 @@ TEST_CASE_METHOD(Devices, "a function over two meshes shows a program for each")
   CHECK(near.input_indices == std::vector{1});
   CHECK(near.output_indices == std::vector{1});
   CHECK(near.variable_indices == std::vector{1});
-  CHECK_THAT(fmt::format("{}", info), mentions("mesh {z=2;devices=4,5}: inputs [0]") && mentions("result 1: layout [x], shards of i64[2]"));
+  CHECK_THAT(fmt::format("{}", info),
+             mentions("mesh {z=2;devices=4,5}: inputs [0]") && mentions("result 1: layout [x], shards of i64[2]"));
 
   const std::int64_t before = plans();
   CHECK(numbers(std::get<0>(f(w, x, x, last))) == Numbers{3, 4, 5, 9, 14, 19, 15, 24, 33});
   CHECK(plans() == before);
   CHECK(last.layout() == there);
-  CHECK_THROWS_WITH(dt::compile(cpu, [](const Tensor& a, const Tensor& b) { return dt::matmul(a, b); })(x, w), mentions("copy_to_mesh"));
+  CHECK_THROWS_WITH(dt::compile(cpu, [](const Tensor& a, const Tensor& b) { return dt::matmul(a, b); })(x, w),
+                    mentions("copy_to_mesh"));
 }
 
 TEST_CASE_METHOD(Devices, "the halves of a split function compose to it, and each value crosses once") {
@@ -281,7 +306,8 @@ TEST_CASE_METHOD(Devices, "the halves of a split function compose to it, and eac
     check(halves.second(halves.first(a, b, 3.0, c), b, 3, c));
     const auto joined = [&](const Tensor& x) { return halves.second(halves.first(x, b, 3.0, c), b, 3.0, c); };
     check(dt::compile(cpu, joined)(a));
-    CHECK_CLOSE(dt::to_host(dt::grad([&](const Tensor& x) { return dt::sum(joined(x).at("far")); })(a)), dt::to_host(dt::exp(a * 0.25) * 2.25));
+    CHECK_CLOSE(dt::to_host(dt::grad([&](const Tensor& x) { return dt::sum(joined(x).at("far")); })(a)),
+                dt::to_host(dt::exp(a * 0.25) * 2.25));
   }
   SECTION("with no name, or with every argument captured") {
     const auto [first, second] = dt::split_function(f, {}, {.captured = 4}, a, b, 2.0, c);

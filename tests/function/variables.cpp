@@ -105,15 +105,19 @@ TEST_CASE_METHOD(Devices, "updates are in place unless someone holds the buffer,
 
 TEST_CASE_METHOD(Devices, "a write through a slice is not lost, and one out of range changes nothing", "[pitfall20]") {
   const Variable v(vector({1, 1, 1, 1, 1, 1}));
-  const auto compiled = dt::compile(cpu, [&](const Tensor& update, const Tensor& start) { v.assign_slice(update, start, 0); });
+  const auto compiled =
+      dt::compile(cpu, [&](const Tensor& update, const Tensor& start) { v.assign_slice(update, start, 0); });
   const bool is_eager = GENERATE(true, false);
-  const auto write = [&](const Tensor& update, int start) { is_eager ? v.assign_slice(update, start, 0) : compiled(update, start); };
+  const auto write = [&](const Tensor& update, int start) {
+    is_eager ? v.assign_slice(update, start, 0) : compiled(update, start);
+  };
   write(vector({0, 0}), 2);
   CHECK(numbers(v.read()) == Numbers{1, 1, 0, 0, 1, 1});
   const std::int64_t before = plans();
   write(vector({7, 8}), 4);
   CHECK(plans() == before);
-  for (const int start : {-1, 5, 6}) CHECK(error_code_of([&] { write(vector({9, 9}), start); }) == ErrorCode::out_of_range);
+  for (const int start : {-1, 5, 6})
+    CHECK(error_code_of([&] { write(vector({9, 9}), start); }) == ErrorCode::out_of_range);
   CHECK(numbers(v.read()) == Numbers{1, 1, 0, 0, 7, 8});
   CHECK(v.layout() == on("x"));
 }
@@ -129,7 +133,8 @@ TEST_CASE_METHOD(Devices, "decoding with a cache builds one plan, and reads only
   const auto decode = dt::compile(cpu, [&](const Tensor& at) {
     keys.assign_slice(dt::dynamic_slice(all[1], at, 1, 2), at, 2);
     values.assign_slice(dt::dynamic_slice(all[2], at, 1, 2), at, 2);
-    return dt::attention(dt::dynamic_slice(all[0], at, 1, 2), keys.read(), values.read(), {.causal = true, .query_offset = at});
+    return dt::attention(dt::dynamic_slice(all[0], at, 1, 2), keys.read(), values.read(),
+                         {.causal = true, .query_offset = at});
   });
   const std::int64_t before = plans();
   Tensors steps;
@@ -141,7 +146,8 @@ TEST_CASE_METHOD(Devices, "decoding with a cache builds one plan, and reads only
 
 TEST_CASE_METHOD(Devices, "a tensor array is written and read by position") {
   const dt::TensorArray array(cpu, 3);
-  const auto compiled = dt::compile(cpu, [](const dt::TensorArray<dt::Cpu>& to, const Tensor& at, const Tensor& x) { to.write(at, x + 0.0); });
+  const auto compiled = dt::compile(
+      cpu, [](const dt::TensorArray<dt::Cpu>& to, const Tensor& at, const Tensor& x) { to.write(at, x + 0.0); });
   const bool is_eager = GENERATE(true, false);
   const auto write = [&](int at, const Tensor& x) { is_eager ? array.write(at, x) : compiled(array, at, x); };
   CHECK(array.capacity() == 3);
@@ -172,7 +178,9 @@ TEST_CASE_METHOD(Devices, "a stack gives back the last push, and refuses to over
   const auto compiled_push = dt::compile(cpu, [&](const Tensor& x) { stack.push(x); });
   const auto compiled_pop = dt::compile(cpu, [](const dt::TensorStack<dt::Cpu>& from) { return from.pop(); });
   const bool is_eager = GENERATE(true, false);
-  const auto push = [&](double value) { is_eager ? stack.push(vector({value, -value})) : compiled_push(vector({value, -value})); };
+  const auto push = [&](double value) {
+    is_eager ? stack.push(vector({value, -value})) : compiled_push(vector({value, -value}));
+  };
   const auto pop = [&] { return is_eager ? stack.pop() : compiled_pop(stack); };
   CHECK(numbers(stack.size()) == Numbers{0});
   CHECK(error_code_of(pop) == ErrorCode::out_of_range);

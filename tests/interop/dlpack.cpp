@@ -72,7 +72,8 @@ TEST_CASE_METHOD(Producer, "misaligned DLPack data is copied", "[dlpack]") {
 }
 
 TEST_CASE_METHOD(Producer, "every dtype has DLPack's code, and any shape goes out and in again", "[dlpack]") {
-  const std::array<std::pair<int, int>, 9> codes{{{2, 64}, {2, 32}, {2, 16}, {4, 16}, {0, 64}, {0, 32}, {0, 8}, {1, 8}, {6, 8}}};
+  const std::array<std::pair<int, int>, 9> codes{
+      {{2, 64}, {2, 32}, {2, 16}, {4, 16}, {0, 64}, {0, 32}, {0, 8}, {1, 8}, {6, 8}}};
   Random random(1);
   for (int round = 0; round < 36; ++round) {
     const int rank = random.between(0, 3);

@@ -13,7 +13,9 @@ struct Matrices {
   Matrices() { matrix << 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11; }
 
   /// Where a device's shard of `x` starts.
-  static const void* address(const Tensor& x, dt::DeviceId device) { return dt::detail::shard_array("", x, device).data; }
+  static const void* address(const Tensor& x, dt::DeviceId device) {
+    return dt::detail::shard_array("", x, device).data;
+  }
 
   dt::Runtime<dt::Cpu> cpu{{.devices = 6}};
   dt::Mesh mesh{"x=2,y=3"};
@@ -28,7 +30,8 @@ TEST_CASE_METHOD(Matrices, "a matrix of either order goes in and out under every
   layouts.emplace_back(mesh, "-,x;partial=y");
   for (const Layout& layout : layouts) {
     CAPTURE(layout);
-    for (const Tensor& x : {dt::from_eigen(cpu, matrix, layout), dt::borrow_eigen(cpu, matrix, layout), dt::borrow_eigen(cpu, by_rows, layout)}) {
+    for (const Tensor& x : {dt::from_eigen(cpu, matrix, layout), dt::borrow_eigen(cpu, matrix, layout),
+                            dt::borrow_eigen(cpu, by_rows, layout)}) {
       CHECK(x.layout() == layout);
       CHECK(dt::to_host(x * 1) == counting({3, 4}));
       CHECK((dt::to_eigen<float>(x) == matrix));
@@ -81,7 +84,8 @@ TEST_CASE_METHOD(Matrices, "a variable writes neither to a borrowed matrix nor u
 }
 
 TEST_CASE_METHOD(Matrices, "what is no matrix of that type is refused", "[eigen]") {
-  CHECK_THROWS_WITH(dt::to_eigen<double>(counting({2, 2})), mentions("to_eigen") && mentions("f32[2,2]") && mentions("f64"));
+  CHECK_THROWS_WITH(dt::to_eigen<double>(counting({2, 2})),
+                    mentions("to_eigen") && mentions("f32[2,2]") && mentions("f64"));
   CHECK_THROWS_WITH(dt::to_eigen<float>(counting({1, 2, 2})), mentions("f32[1,2,2]") && mentions("reshape"));
   CHECK_THROWS_WITH(dt::from_eigen(cpu, matrix, Layout(mesh, "x")), mentions("from_eigen") && mentions("[3,4]"));
 }

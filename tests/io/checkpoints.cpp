@@ -138,7 +138,8 @@ TEST_CASE("trees, variables, host tensors and metadata are listed and restored",
   const auto on = [&](const char* mesh, const dt::HostTensor& host, const char* layout) {
     return dt::distribute(cpu, host, dt::Layout(dt::Mesh(mesh), layout));
   };
-  const Model model{on("x=2", counting({4, 3}), "x,-"), {on("x=2", filled({3}, 1), "-"), on("x=2", filled({3}, 2), "x")}};
+  const Model model{on("x=2", counting({4, 3}), "x,-"),
+                    {on("x=2", filled({3}, 1), "-"), on("x=2", filled({3}, 2), "x")}};
   const dt::Metadata metadata{{"step", "7"}, {"note", "\"é\"\n"}};
   dt::save(scratch / "ckpt", {{"model", model}, {"v", Variable(model.weight)}, {"ids", counting({2}, dt::DType::i64)}},
            {.metadata = metadata});
@@ -163,7 +164,8 @@ TEST_CASE("trees, variables, host tensors and metadata are listed and restored",
   const Variable untouched(on("y=3", filled({4, 3}, 0), "-,y"));
   const Variable narrow(on("y=3", counting({4, 3}, dt::DType::bf16), "-,y"));
   CHECK_THROWS_WITH(file.restore({{"v", untouched}, {"absent", assigned}}), mentions("'absent'"));
-  CHECK_THROWS_WITH(file.restore({{"v", untouched}, {"model/biases/0", assigned}}), mentions("[3]") && mentions("[4,3]"));
+  CHECK_THROWS_WITH(file.restore({{"v", untouched}, {"model/biases/0", assigned}}),
+                    mentions("[3]") && mentions("[4,3]"));
   CHECK_THROWS_WITH(file.restore({{"v", untouched}, {"model/weight", narrow}}), mentions("bf16"));
   Model blank;
   CHECK_THROWS_WITH(file.restore("model", blank), mentions("'model/weight'") && mentions("layout"));
@@ -173,9 +175,11 @@ TEST_CASE("trees, variables, host tensors and metadata are listed and restored",
 
 TEST_CASE("names with slashes, dots, spaces and any Unicode round-trip", "[io]") {
   const Scratch scratch;
-  const auto format = GENERATE(dt::FileFormat::dtensor, dt::FileFormat::safetensors, dt::FileFormat::npy, dt::FileFormat::tensorflow);
+  const auto format =
+      GENERATE(dt::FileFormat::dtensor, dt::FileFormat::safetensors, dt::FileFormat::npy, dt::FileFormat::tensorflow);
   std::map<std::string, dt::HostTensor> tensors;
-  for (const char* name : {"a/b", "../up", "/root", "..", ".", " a b ", "權重.🙂", "q\"\\\n", "a%2Fb", "x", "x[0:2]", "{}"}) {
+  for (const char* name :
+       {"a/b", "../up", "/root", "..", ".", " a b ", "權重.🙂", "q\"\\\n", "a%2Fb", "x", "x[0:2]", "{}"}) {
     tensors[name] = filled({2}, static_cast<double>(tensors.size()));
   }
   dt::save(scratch / "in" / "here", tensors, {.sync = false, .format = format});
@@ -221,7 +225,8 @@ TEST_CASE("save_async keeps the values of its moment, and reports failure from w
   const Variable w(dt::distribute(cpu, filled({6}, 1), dt::Layout(dt::Mesh("x=2"), "x")));
   std::promise<void> updated;
   const std::shared_future<void> gate = updated.get_future();
-  const dt::PendingSave pending = dt::save_async(scratch / "ckpt", {{"w", w}}, {.progress = [&](auto, auto) { gate.wait(); }});
+  const dt::PendingSave pending =
+      dt::save_async(scratch / "ckpt", {{"w", w}}, {.progress = [&](auto, auto) { gate.wait(); }});
   w.assign_add(1.0);
   CHECK(!pending.done());
   updated.set_value();
@@ -284,7 +289,8 @@ TEST_CASE("embedding tables that are not dirty are linked from the last step", "
     }
     const fs::path folder = manager.path_of(step);
     const Names files = names_in(folder);
-    return std::count_if(files.begin(), files.end(), [&](const auto& name) { return fs::hard_link_count(folder / name) > 1; });
+    return std::count_if(files.begin(), files.end(),
+                         [&](const auto& name) { return fs::hard_link_count(folder / name) > 1; });
   };
   CHECK(linked_after_saving(1) == 0);
   CHECK(linked_after_saving(2) == 4);

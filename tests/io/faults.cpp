@@ -11,7 +11,8 @@
 namespace {
 
 /// Every element is the step's number, and so is the metadata.
-void save_step(const Cpu& cpu, dt::CheckpointManager* manager, const fs::path& path, int step, dt::SaveOptions options) {
+void save_step(const Cpu& cpu, dt::CheckpointManager* manager, const fs::path& path, int step,
+               dt::SaveOptions options) {
   const dt::Mesh mesh("x=3");
   const dt::NamedTrees trees{{"a", dt::distribute(cpu, filled({6, 5}, step), dt::Layout(mesh, "x,-"))},
                              {"b", dt::distribute(cpu, filled({4}, step), dt::Layout(mesh, "x"))}};
@@ -76,7 +77,8 @@ double peak_mib(const std::function<void()>& work) {
 void edit_index(const fs::path& folder, const std::string& pattern, const std::string& replacement) {
   const fs::path path = folder / "dtensor.index.json";
   const std::string text = std::regex_replace(read_file(path), std::regex(R"("checksum": "\w+",)"), "");
-  const std::string edited = std::regex_replace(text, std::regex(pattern), replacement, std::regex_constants::format_first_only);
+  const std::string edited =
+      std::regex_replace(text, std::regex(pattern), replacement, std::regex_constants::format_first_only);
   REQUIRE(edited != text);
   write_file(path, edited);
 }
@@ -193,7 +195,8 @@ TEST_CASE("loading onto fewer devices reads every part, and misses none quietly"
   const fs::path path = scratch / "ckpt";
   const dt::HostTensor host = counting({16, 3});
   dt::save(path, {{"table", dt::distribute(cpu, host, dt::Layout(dt::Mesh("x=8"), "x,-"))}});
-  const dt::Layout layouts[] = {{dt::Mesh("x=4"), "x,-"}, {dt::Mesh("x=3"), "x,-"}, {dt::Mesh(""), "-,-"}, {dt::Mesh("x=2,y=2"), "y,x"}};
+  const dt::Layout layouts[] = {
+      {dt::Mesh("x=4"), "x,-"}, {dt::Mesh("x=3"), "x,-"}, {dt::Mesh(""), "-,-"}, {dt::Mesh("x=2,y=2"), "y,x"}};
   for (const dt::Layout& layout : layouts) check_shards(dt::Checkpoint(path).load(cpu, "table", layout), host);
 
   if (GENERATE(false, true)) {
@@ -203,7 +206,8 @@ TEST_CASE("loading onto fewer devices reads every part, and misses none quietly"
   }
   const dt::Checkpoint file(path);
   for (const dt::Layout& layout : layouts) {
-    CHECK_THROWS_WITH(file.load(cpu, "table", layout), mentions("'table'") && mentions("[10:12,") && mentions("missing"));
+    CHECK_THROWS_WITH(file.load(cpu, "table", layout),
+                      mentions("'table'") && mentions("[10:12,") && mentions("missing"));
   }
   CHECK_THROWS_WITH(file.verify(), mentions("'table'"));
   CHECK(file.read("table", {.slice = {{0, 10}, {0, 3}}}) == part_of(host, {{0, 10}, {0, 3}}));
@@ -243,7 +247,8 @@ TEST_CASE("a partial load reads only the blocks that it touches", "[io]") {
   flip_bit(data, fs::file_size(data) - 1);
   const dt::Checkpoint file(path);
   CHECK(file.read("x", {.slice = {{0, 3}, {5, 9}}}) == part_of(host, {{0, 3}, {5, 9}}));
-  CHECK_THROWS_WITH(file.read("x", {.slice = {{3, 4}, {5, 9}}}), mentions("checksum") && mentions("'x'") && mentions(data));
+  CHECK_THROWS_WITH(file.read("x", {.slice = {{3, 4}, {5, 9}}}),
+                    mentions("checksum") && mentions("'x'") && mentions(data));
   CHECK_THROWS_WITH(file.read("x"), mentions("checksum"));
   CHECK_THROWS_WITH(file.verify(), mentions("checksum"));
   CHECK(bytes_of(file.read("x", {.verify = false})) != bytes_of(host));
@@ -306,7 +311,8 @@ TEST_CASE("saving, loading and converting take little memory beyond the tensor, 
       for_each_element(box, [to = values.data()](std::size_t i, std::int64_t value) { to[i] = value; });
     };
     // One piece, so that offsets within a file pass 32 bits.
-    dt::save(scratch / "ckpt", {{"x", dt::distribute(cpu, shape, dt::DType::i64, dt::Layout(mesh, "-,-"), fill)}}, {.sync = false});
+    dt::save(scratch / "ckpt", {{"x", dt::distribute(cpu, shape, dt::DType::i64, dt::Layout(mesh, "-,-"), fill)}},
+             {.sync = false});
   };
   report("save", peak_mib(save) - tensor_mib);
   report("load", peak_mib([&] { load(scratch / "ckpt"); }) - tensor_mib);
@@ -314,8 +320,9 @@ TEST_CASE("saving, loading and converting take little memory beyond the tensor, 
   for (const std::string format : {"tensorflow", "safetensors", "npy", "dtensor"}) {
     const fs::path to = scratch / format / "x";
     report("convert to " + format, peak_mib([&] {
-             ::execl(DTENSOR_TOOL, "dtensor", "convert", from.c_str(), to.c_str(), "--format", format.c_str(), "--mesh=x=2",
-                     format == "tensorflow" ? "--layout=x,-" : "--layout=-,x", "--no-sync", "--quiet", "--json", nullptr);
+             ::execl(DTENSOR_TOOL, "dtensor", "convert", from.c_str(), to.c_str(), "--format", format.c_str(),
+                     "--mesh=x=2", format == "tensorflow" ? "--layout=x,-" : "--layout=-,x", "--no-sync", "--quiet",
+                     "--json", nullptr);
              throw std::runtime_error("the tool did not start");
            }));
     fs::remove_all(from == scratch / "ckpt" ? from : from.parent_path());

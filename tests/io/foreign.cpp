@@ -16,9 +16,12 @@ std::string little_endian(std::uint64_t value, int bytes) {
   return text;
 }
 
-std::string safetensors(const std::string& header, const std::string& data) { return little_endian(header.size(), 8) + header + data; }
+std::string safetensors(const std::string& header, const std::string& data) {
+  return little_endian(header.size(), 8) + header + data;
+}
 
-std::string entry(const std::string& name, const std::string& dtype, const std::string& shape, const std::string& offsets) {
+std::string entry(const std::string& name, const std::string& dtype, const std::string& shape,
+                  const std::string& offsets) {
   return fmt::format(R"("{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{}]}})", name, dtype, shape, offsets);
 }
 
@@ -35,7 +38,8 @@ struct ToolRun {
 
 /// Runs the tool in `folder`. Standard error goes to the file "errors" there.
 ToolRun tool(const Scratch& folder, const std::string& arguments) {
-  const int status = std::system(fmt::format("cd '{}' && '{}' {} >output 2>errors", folder.path().native(), DTENSOR_TOOL, arguments).c_str());
+  const int status = std::system(
+      fmt::format("cd '{}' && '{}' {} >output 2>errors", folder.path().native(), DTENSOR_TOOL, arguments).c_str());
   REQUIRE(WIFEXITED(status));
   return {WEXITSTATUS(status), read_file(folder / "output")};
 }
@@ -44,7 +48,9 @@ ToolRun tool(const Scratch& folder, const std::string& arguments) {
 
 TEST_CASE("a short or absurd safetensors file is refused when it is opened", "[io][pitfall-27]") {
   const Scratch scratch;
-  const auto with = [](const std::string& entries, int bytes) { return safetensors("{" + entries + "}", std::string(bytes, 'x')); };
+  const auto with = [](const std::string& entries, int bytes) {
+    return safetensors("{" + entries + "}", std::string(bytes, 'x'));
+  };
   const auto [bytes, message] = GENERATE_COPY(table<std::string, std::string>({
       {with(entry("w", "F32", "10,10", "0,400"), 40), "'w'"},
       {with(entry("w", "F32", "10,10", "0,40"), 40), "'w'"},
@@ -87,7 +93,8 @@ TEST_CASE("unaligned data loads, and what is written is aligned with spaces", "[
 
 TEST_CASE("a dtype that dtensor lacks spoils only its own tensor", "[io]") {
   const Scratch scratch;
-  const std::string header = "{" + entry("small", "F8_E4M3", "2", "0,2") + "," + entry("flags", "BOOL", "2", "2,4") + "}";
+  const std::string header =
+      "{" + entry("small", "F8_E4M3", "2", "0,2") + "," + entry("flags", "BOOL", "2", "2,4") + "}";
   const dt::Checkpoint file(write_file(scratch / "a.safetensors", safetensors(header, std::string("ab\0\7", 4))));
   CHECK(file.info("small").foreign_dtype == "F8_E4M3");
   CHECK_THROWS_WITH(file.read("small"), mentions("F8_E4M3") && mentions("'small'"));
@@ -105,7 +112,8 @@ TEST_CASE("a Hugging Face set is exported, opens from a cache of links, and stay
   CHECK(Json::parse(read_file(index))["metadata"]["total_size"] == 64);
 
   fs::create_directory(scratch / "snapshot");
-  for (const std::string& name : names_in(scratch / "blobs")) fs::create_symlink("../blobs/" + name, scratch / "snapshot" / name);
+  for (const std::string& name : names_in(scratch / "blobs"))
+    fs::create_symlink("../blobs/" + name, scratch / "snapshot" / name);
   const dt::Checkpoint file(scratch / "snapshot");
   CHECK(file.read("b") == counting({9}));
   CHECK(file.metadata().at("format") == "pt");
@@ -133,7 +141,8 @@ TEST_CASE("a big-endian Fortran array of many blocks loads under any layout", "[
     const std::string element = little_endian(i % rows * columns + i / rows, 4);
     data.append(element.rbegin(), element.rend());
   }
-  const dt::Checkpoint file(write_file(scratch / "x.npy", npy("{'descr': '>i4', 'fortran_order': True, 'shape': (301, 499)}", data)));
+  const dt::Checkpoint file(
+      write_file(scratch / "x.npy", npy("{'descr': '>i4', 'fortran_order': True, 'shape': (301, 499)}", data)));
   const dt::HostTensor host = counting({rows, columns}, dt::DType::i32);
   for (const char* text : {"-,-", "x,y", "(x,y),-"}) {
     CHECK(bytes_of(dt::to_host(file.load(cpu, "x", dt::Layout(dt::Mesh("x=2,y=2"), text)))) == bytes_of(host));
@@ -153,7 +162,8 @@ TEST_CASE("npy files are written as NumPy writes them, and bad ones are refused"
   CHECK_THROWS_WITH(dt::save(path, {{"a", counting({3})}}, {.metadata = {{"a", "b"}}}), mentions("metadata"));
 
   const auto read = [&](const std::string& descr, const std::string& shape) {
-    write_file(path, npy(fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}}}", descr, shape), "12345678"));
+    write_file(path,
+               npy(fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}}}", descr, shape), "12345678"));
     return dt::Checkpoint(path).read("x");
   };
   CHECK(read("\"<f4\"", "(1L, 2L)").shape() == dt::Shape{1, 2});
@@ -171,7 +181,8 @@ TEST_CASE("a sharded TensorFlow save writes the prefixes that sharded_prefix nam
   const std::string prefix = scratch / "ckpt";
   const dt::Mesh mesh("x=2,y=2");
   const dt::HostTensor host = counting({4, 6});
-  const dt::NamedTrees trees{{"rows", dt::distribute(cpu, host, dt::Layout(mesh, "x,-"))}, {"whole", dt::broadcast(cpu, host, mesh)}};
+  const dt::NamedTrees trees{{"rows", dt::distribute(cpu, host, dt::Layout(mesh, "x,-"))},
+                             {"whole", dt::broadcast(cpu, host, mesh)}};
   const Names prefixes{prefix + "_dev-0-of-4", prefix + "_dev-2-of-4"};
   CHECK(dt::sharded_prefix(prefix, trees) == prefixes);
   CHECK(dt::sharded_prefix("p", {{"x", dt::distribute(cpu, host, dt::Layout(dt::Mesh("x=2,y=8"), "x,-"))}}) ==
@@ -222,7 +233,8 @@ TEST_CASE("files with bytes changed, cut or added load or give an Error", "[io]"
     std::string bytes = sound;
     const std::string alphabet = "0919-,:[]{}()'\" \xff";
     const std::string added(random.between(0, 2), alphabet[random.between(0, static_cast<int>(alphabet.size()))]);
-    bytes.replace(random.between(0, static_cast<int>(bytes.size())), round % 4 == 0 ? random.between(0, 99) : added.size(), added);
+    bytes.replace(random.between(0, static_cast<int>(bytes.size())),
+                  round % 4 == 0 ? random.between(0, 99) : added.size(), added);
     try {
       std::ignore = dt::Checkpoint(write_file(scratch / name, bytes)).read("x");
     } catch (const dt::Error& error) {
@@ -237,18 +249,22 @@ TEST_CASE("the tool inspects, converts, compares and verifies", "[tool]") {
   const Cpu cpu({.devices = 2});
   const Scratch scratch;
   const Tensor weight = dt::distribute(cpu, counting({5, 4}), dt::Layout(dt::Mesh("x=2"), "x,-"));
-  dt::save(scratch / "my run", {{"net/weight", weight}, {"ids", counting({3}, dt::DType::i64)}}, {.metadata = {{"step", "\033[7"}}});
+  dt::save(scratch / "my run", {{"net/weight", weight}, {"ids", counting({3}, dt::DType::i64)}},
+           {.metadata = {{"step", "\033[7"}}});
 
   const Json listed = tool(scratch, "inspect 'my run' --json --only 'net/*'").json();
   CHECK(listed["tensors"] == Json::parse(R"([{"name": "net/weight", "dtype": "f32", "shape": [5, 4], "bytes": 80,
                                               "parts": 2, "loadable": true, "mesh": "x=2", "layout": "x,-"}])"));
-  CHECK_THAT(tool(scratch, "inspect 'my run/'").output, mentions("[5,4]") && mentions("step: \\x1b[7") && mentions("2 tensors"));
+  CHECK_THAT(tool(scratch, "inspect 'my run/'").output,
+             mentions("[5,4]") && mentions("step: \\x1b[7") && mentions("2 tensors"));
 
   std::string from = "'my run'";
-  for (const auto& [to, options] : std::vector<std::pair<std::string, std::string>>{
-           {"a.safetensors", ""}, {"hf/model.safetensors.index.json", "--max-file-size 50B"},
-           {"tf/ckpt", "--format TensorFlow --mesh x=2,y=2 --layout y,x"}, {"arrays", "--format npy"},
-           {"again", "--mesh x=3 --layout '*weight=-,x' --layout x"}}) {
+  for (const auto& [to, options] :
+       std::vector<std::pair<std::string, std::string>>{{"a.safetensors", ""},
+                                                        {"hf/model.safetensors.index.json", "--max-file-size 50B"},
+                                                        {"tf/ckpt", "--format TensorFlow --mesh x=2,y=2 --layout y,x"},
+                                                        {"arrays", "--format npy"},
+                                                        {"again", "--mesh x=3 --layout '*weight=-,x' --layout x"}}) {
     CAPTURE(to);
     CHECK(tool(scratch, fmt::format("convert {} {} {} --no-sync", from, to, options)).status == 0);
     CHECK(tool(scratch, fmt::format("diff 'my run' {}", from = to)).status == 0);
@@ -281,11 +297,17 @@ TEST_CASE("the tool prices a relayout as the runtime counts it", "[tool]") {
   const Cpu cpu({.devices = 8});
   const Scratch scratch;
   const dt::Mesh mesh("x=2,y=3");
-  const auto [from, to, to_mesh] = GENERATE(table<std::string, std::string, std::string>(
-      {{"x,y", "-,-", "x=2,y=3"}, {"x,-", "-,(y,x)", "x=2,y=3"}, {"x,-;partial=y", "x,y", "x=2,y=3"}, {"x,y", "z,-", "z=2;devices=5,7"}}));
+  const auto [from, to, to_mesh] =
+      GENERATE(table<std::string, std::string, std::string>({{"x,y", "-,-", "x=2,y=3"},
+                                                             {"x,-", "-,(y,x)", "x=2,y=3"},
+                                                             {"x,-;partial=y", "x,y", "x=2,y=3"},
+                                                             {"x,y", "z,-", "z=2;devices=5,7"}}));
   const Tensor x = dt::distribute(cpu, counting({7, 6}), dt::Layout(mesh, from));
   std::ignore = dt::copy_to_mesh(x, dt::Layout(dt::Mesh(to_mesh), to));
-  const Json json = tool(scratch, fmt::format("layout --shape 7x6 --mesh x=2,y=3 --layout '{}' --to '{}' --to-mesh '{}' --json", from, to, to_mesh)).json();
+  const Json json =
+      tool(scratch, fmt::format("layout --shape 7x6 --mesh x=2,y=3 --layout '{}' --to '{}' --to-mesh '{}' --json", from,
+                                to, to_mesh))
+          .json();
   CHECK(json["bytes_moved"] == cpu.stats().bytes_moved);
   CHECK(json["shards"][3]["box"][0] == Json{4, 7});
 }
@@ -298,10 +320,11 @@ TEST_CASE("the tool explains itself, and refuses bad usage with status 2", "[too
   CHECK_THAT(tool(scratch, "layout --shape '(8, 6)' --layout '{devices=[2,1]<=[2]}' --to '{replicated}'").output,
              mentions("192 bytes") && mentions("all-gather"));
   CHECK(tool(scratch, "inspect absent --json").json()["code"] == "not_found");
-  for (const char* arguments : {"", "frobnicate", "inspect", "inspect ckpt --bogus", "inspect ckpt --only", "inspect ckpt --only y",
-                                "diff ckpt ckpt --atol -1", "convert ckpt out --layout x", "convert ckpt out --mesh x=2 --layout x,-",
-                                "convert ckpt out --max-file-size big", "convert ckpt out --dtype i8", "convert ckpt .",
-                                "layout --shape 8xa --mesh x=2 --layout x,-", "layout --shape 8 --mesh x=2 --layout x,-"}) {
+  for (const char* arguments :
+       {"", "frobnicate", "inspect", "inspect ckpt --bogus", "inspect ckpt --only", "inspect ckpt --only y",
+        "diff ckpt ckpt --atol -1", "convert ckpt out --layout x", "convert ckpt out --mesh x=2 --layout x,-",
+        "convert ckpt out --max-file-size big", "convert ckpt out --dtype i8", "convert ckpt .",
+        "layout --shape 8xa --mesh x=2 --layout x,-", "layout --shape 8 --mesh x=2 --layout x,-"}) {
     CAPTURE(arguments);
     CHECK(tool(scratch, arguments).status == 2);
     CHECK(read_file(scratch / "errors").starts_with("dtensor: "));

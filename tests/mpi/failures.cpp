@@ -49,7 +49,9 @@ TEST_CASE("pitfall 22: a rank that never arrives is named", "[mpi][pitfall]") {
 TEST_CASE("functions that differ further on show where", "[mpi]") {
   const Runtime mpi = make_runtime();
   const Tensor x = addends(mpi, 8);
-  const auto twice = dt::compile(mpi, [](const Tensor& a, const Tensor& b) { return Tensors{all_reduce(a), all_reduce(b)}; });
+  const auto twice = dt::compile(mpi, [](const Tensor& a, const Tensor& b) {
+    return Tensors{all_reduce(a), all_reduce(b)};
+  });
   CHECK_THROWS_WITH(twice(x, addends(mpi, world().is_last() ? 5 : 6)), mentions("f32[5]") && mentions("f32[6]"));
   const auto bent = dt::compile(mpi, [](const Tensor& a) { return world().is_last() ? dt::sin(a) : dt::cos(a); });
   CHECK_THROWS_WITH(bent(x), mentions("the ranks disagree") && mentions("sin") && mentions("cos"));
@@ -104,7 +106,8 @@ TEST_CASE("a fault in one rank's data is thrown on all, and the runtime stays us
   // A rank that received from the faulty one must not hand out what it got.
   const dt::Layout first(dt::Mesh("x=1"), "-,-");
   const dt::Mesh last("x=1", {world().size - 1});
-  const Tensor spoilt = dt::take(dt::broadcast(mpi, counting({5, 2}), last), dt::broadcast(mpi, dt::HostTensor({world().size}, ids), last), 0);
+  const Tensor spoilt = dt::take(dt::broadcast(mpi, counting({5, 2}), last),
+                                 dt::broadcast(mpi, dt::HostTensor({world().size}, ids), last), 0);
   const auto read_on_first = [&] {
     const Tensor arrived = dt::copy_to_mesh(spoilt, first);
     if (world().rank == 0) dt::local_shards(arrived);

@@ -85,10 +85,12 @@ class MockDevice : dt::backend::Link {
     finish_queue();
     std::deque<MPI_Request> requests;
     for (const auto& [peer, address, bytes] : sends) {
-      MPI_Isend(flipped(address), static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD, &requests.emplace_back());
+      MPI_Isend(flipped(address), static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD,
+                &requests.emplace_back());
     }
     for (const auto& [peer, address, bytes] : receives) {
-      MPI_Irecv(flipped(address), static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD, &requests.emplace_back());
+      MPI_Irecv(flipped(address), static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD,
+                &requests.emplace_back());
     }
     for (MPI_Request& request : requests) wait_for(request);
     link_messages += static_cast<int>(requests.size());

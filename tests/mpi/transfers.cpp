@@ -117,8 +117,9 @@ TEST_CASE("named patterns use native collectives, and carry exactly bytes_moved"
     int all_to_alls;
     int all_gathers;
   };
-  for (const Case& each : {Case{rows, whole, 0, 1}, Case{whole.partial({"x"}), whole, 1, 1},
-                           Case{whole.partial({"x"}), rows, 1, 0}, Case{rows, dt::Layout(world().line(), "-,x"), 1, 0}}) {
+  for (const Case& each :
+       {Case{rows, whole, 0, 1}, Case{whole.partial({"x"}), whole, 1, 1}, Case{whole.partial({"x"}), rows, 1, 0},
+        Case{rows, dt::Layout(world().line(), "-,x"), 1, 0}}) {
     CAPTURE(each.from, each.to);
     const Tensor x = dt::distribute(mpi, counting({24, 48}), each.from);
     const std::int64_t before = mpi.stats().bytes_moved;

@@ -58,7 +58,8 @@ void wait_for_all_ranks() {
   wait_for(request);
 }
 
-SharedFolder::SharedFolder(const Runtime& runtime) : path(std::filesystem::temp_directory_path() / "dtensor-mpi-XXXXXX") {
+SharedFolder::SharedFolder(const Runtime& runtime)
+    : path(std::filesystem::temp_directory_path() / "dtensor-mpi-XXXXXX") {
   if (world().rank == 0) REQUIRE(mkdtemp(path.data()) != nullptr);
   path = runtime.backend().processes()->all_gather("folder", path)[0];
 }

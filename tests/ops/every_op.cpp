@@ -283,8 +283,10 @@ TEST_CASE_METHOD(Grid, "ops give the same answer for partial sums and for column
     const int rank = host.shape().rank();
     const HostTensor first = random_tensor(dice, host.shape(), host.dtype());
     const HostTensor second = dt::to_host(place(host) - place(first));
-    pending.push_back(dt::pack(cpu, {first, first, first, second, second, second}, Layout::replicated(mesh, rank).partial({"x"})));
-    by_columns.push_back(dt::relayout(place(host), random_layout(dice, mesh, rank), dt::MemoryOrder::column_major(rank)));
+    pending.push_back(
+        dt::pack(cpu, {first, first, first, second, second, second}, Layout::replicated(mesh, rank).partial({"x"})));
+    by_columns.push_back(
+        dt::relayout(place(host), random_layout(dice, mesh, rank), dt::MemoryOrder::column_major(rank)));
   }
   const Hosts want = result_and_gradients(sample.op, on_one_device(cpu, hosts));
   check_result_and_gradients(sample.op, pending, want);

@@ -4,11 +4,11 @@
 #include "support/testing.hpp"
 
 TEST_CASE("XLA's text prints as it was written", "[xla]") {
-  const std::string text = GENERATE("{replicated}", "{manual}", "{maximal device=3}", "{}", "{devices=[2,3]<=[6]}",
-                                    "{devices=[16,1]<=[2,8]T(1,0)}", "{devices=[2,2,3]<=[3,2,2]T(2,1,0)}", "{devices=[2]4,7}",
-                                    "{devices=[4]0,1,3,2}", "{devices=[2,1,2]<=[4] last_tile_dim_replicate}",
-                                    "{devices=[2,2,2]<=[8] last_tile_dims={manual, replicated}}",
-                                    "{{manual}, {manual}, {replicated}, {manual}, {manual}, /*index=5*/{devices=[2]1,0}}");
+  const std::string text = GENERATE(
+      "{replicated}", "{manual}", "{maximal device=3}", "{}", "{devices=[2,3]<=[6]}", "{devices=[16,1]<=[2,8]T(1,0)}",
+      "{devices=[2,2,3]<=[3,2,2]T(2,1,0)}", "{devices=[2]4,7}", "{devices=[4]0,1,3,2}",
+      "{devices=[2,1,2]<=[4] last_tile_dim_replicate}", "{devices=[2,2,2]<=[8] last_tile_dims={manual, replicated}}",
+      "{{manual}, {manual}, {replicated}, {manual}, {manual}, /*index=5*/{devices=[2]1,0}}");
   CHECK(to_string(dt::XlaSharding::parse(text)) == text);
 }
 
@@ -19,11 +19,11 @@ TEST_CASE("XLA's text may have spaces and metadata", "[xla]") {
 }
 
 TEST_CASE("malformed XLA text is refused", "[xla]") {
-  const std::string text = GENERATE("", "{", "replicated", "{replicated} x", "{unknown}", "{maximal}", "{maximal device=-1}",
-                                    "{devices=[2]0,0}", "{devices=[2]0}", "{devices=[0]<=[0]}", "{devices=[4]<=[2,2]T(0,0)}",
-                                    "{devices=[4]<=[5]}", "{devices=[2]<=[2000000000,2000000000]}", "{{{replicated}}}",
-                                    "{{replicated},}", "{devices=[2]<=[2] last_tile_dims={manual,manual}}", "{manual /*}",
-                                    "{manual metadata={\"}}");
+  const std::string text =
+      GENERATE("", "{", "replicated", "{replicated} x", "{unknown}", "{maximal}", "{maximal device=-1}",
+               "{devices=[2]0,0}", "{devices=[2]0}", "{devices=[0]<=[0]}", "{devices=[4]<=[2,2]T(0,0)}",
+               "{devices=[4]<=[5]}", "{devices=[2]<=[2000000000,2000000000]}", "{{{replicated}}}", "{{replicated},}",
+               "{devices=[2]<=[2] last_tile_dims={manual,manual}}", "{manual /*}", "{manual metadata={\"}}");
   CAPTURE(text);
   CHECK_THROWS_WITH(dt::XlaSharding::parse(text), mentions("XLA sharding"));
 }
@@ -40,7 +40,8 @@ TEST_CASE("any layout keeps its boxes through XLA's text", "[xla]") {
     if (round % 2 == 1) CHECK(text.find(layout.is_replicated() ? "replicated" : "<=") != std::string::npos);
     const auto parsed = dt::XlaSharding::parse(text);
     for (const dt::Layout& back : {parsed.to_layout(shape.rank(), 12), parsed.to_layout(shape.rank(), mesh)}) {
-      for (const dt::DeviceId device : mesh.devices()) CHECK(back.box_of(shape, device) == layout.box_of(shape, device));
+      for (const dt::DeviceId device : mesh.devices())
+        CHECK(back.box_of(shape, device) == layout.box_of(shape, device));
     }
   }
 }
@@ -70,9 +71,10 @@ TEST_CASE("TensorFlow's strings convert both ways, without its parser's faults",
   const std::string text = "sharding_specs:unsharded,x, mesh:|x=2|4,5|4,5|" + device + "4," + device + "5";
   CHECK(to_string(dt::TensorFlowLayout::from(layout)) == text);
   CHECK(dt::TensorFlowLayout::parse(text).to_layout() == layout);
-  for (const char* bad : {"sharding_specs:x,y mesh:|x=2,y=2|*CPU", "sharding_specs:x, mesh:|x=2a|*CPU",
-                          "sharding_specs:x, mesh:|x|*CPU", "sharding_specs:x, mesh:|x=2|1,1||", "sharding_specs:x, mesh:|x=2|-1,0||",
-                          "sharding_specs:x, mesh:|x=2000000000|*CPU", "sharding_specs: mesh:", ""}) {
+  for (const char* bad :
+       {"sharding_specs:x,y mesh:|x=2,y=2|*CPU", "sharding_specs:x, mesh:|x=2a|*CPU", "sharding_specs:x, mesh:|x|*CPU",
+        "sharding_specs:x, mesh:|x=2|1,1||", "sharding_specs:x, mesh:|x=2|-1,0||",
+        "sharding_specs:x, mesh:|x=2000000000|*CPU", "sharding_specs: mesh:", ""}) {
     CAPTURE(bad);
     CHECK_THROWS_AS(dt::TensorFlowLayout::parse(bad), dt::Error);
   }

@@ -61,13 +61,15 @@ TEST_CASE("repeats of 16-bit floats round once", "[sparse]") {
 
 TEST_CASE("shards have local indices, their own shapes and their own counts", "[sparse]") {
   const Cpu cpu({.devices = 2});
-  const std::vector<dt::HostSparseTensor> parts{{integers({3, 2}, {0, 0, 0, 3, 1, 1}), tensor_of({3}, {1, 2, 7}), {2, 4}},
-                                                {integers({1, 2}, {0, 2}), tensor_of({1}, {4}), {1, 4}}};
+  const std::vector<dt::HostSparseTensor> parts{
+      {integers({3, 2}, {0, 0, 0, 3, 1, 1}), tensor_of({3}, {1, 2, 7}), {2, 4}},
+      {integers({1, 2}, {0, 2}), tensor_of({1}, {4}), {1, 4}}};
   const Sparse x = dt::pack(cpu, parts, {pair_mesh, "x,-"});
   CHECK_CLOSE(dt::to_host(dt::to_dense(x)), tensor_of({3, 4}, {1, 0, 0, 2, 0, 7, 0, 0, 0, 0, 4, 0}));
   CHECK(dt::unpack(x) == parts);
 
-  const std::vector<dt::HostSparseTensor> addends{parts[0], {integers({2, 2}, {1, 1, 0, 2}), tensor_of({2}, {1, 5}), {2, 4}}};
+  const std::vector<dt::HostSparseTensor> addends{parts[0],
+                                                  {integers({2, 2}, {1, 1, 0, 2}), tensor_of({2}, {1, 5}), {2, 4}}};
   const Sparse pending = dt::pack(cpu, addends, dt::Layout(pair_mesh, "-,-").partial({"x"}));
   CHECK_CLOSE(dense_of(dt::to_host(pending * pending)), tensor_of({2, 4}, {1, 0, 25, 4, 0, 64, 0, 0}));
   CHECK_CLOSE(dense_of(dt::to_host(-pending + pending * 3)), tensor_of({2, 4}, {2, 0, 10, 4, 0, 16, 0, 0}));
@@ -92,8 +94,11 @@ TEST_CASE("bad sparse input is refused", "[sparse]") {
   CHECK(fails_with("values have shape", coo(integers({2, 2}, {0, 0, 1, 1}), one, {3, 4})));
   CHECK(fails_with("rank", coo(integers({1, 1}, {0}), one, {3})));
   CHECK(fails_with("overflows", coo(integers({1, 2}, {0, 0}), one, {std::int64_t{1} << 40, std::int64_t{1} << 40})));
-  for (const dt::HostTensor& offsets : {integers({3}, {0, 2, 1}), integers({3}, {1, 1, 1}), integers({2}, {0, 1}), integers({0}, {})}) {
-    CHECK(fails_with("from_csr: ", [&] { return Sparse::from_csr(cpu, offsets, integers({1}, {0}), one, {2, 2}, rows); }));
+  for (const dt::HostTensor& offsets :
+       {integers({3}, {0, 2, 1}), integers({3}, {1, 1, 1}), integers({2}, {0, 1}), integers({0}, {})}) {
+    CHECK(fails_with("from_csr: ", [&] {
+      return Sparse::from_csr(cpu, offsets, integers({1}, {0}), one, {2, 2}, rows);
+    }));
   }
 
   const Sparse a = example(cpu, "x,-");
@@ -116,7 +121,8 @@ TEST_CASE("a product is the same under every pair of layouts", "[sparse]") {
   Random random(3);
   const dt::HostSparseTensor a = random_entries(random, {5, 7});
   const dt::HostTensor b = small_numbers(random, {7, 2});
-  const dt::HostTensor want = dt::to_host(dt::matmul(dt::broadcast(cpu, dense_of(a), mesh), dt::broadcast(cpu, b, mesh)));
+  const dt::HostTensor want =
+      dt::to_host(dt::matmul(dt::broadcast(cpu, dense_of(a), mesh), dt::broadcast(cpu, b, mesh)));
   for (const dt::Layout& first : all_layouts(mesh, 2)) {
     const Sparse x = sparse_of(cpu, a, first);
     for (const dt::Layout& second : all_layouts(mesh, 2)) {
@@ -164,7 +170,8 @@ TEST_CASE("sparse tensors of the highest rank work", "[sparse]") {
   for (std::int64_t& index : indices) index = random.between(0, 1);
   std::vector<dt::AxisNames> dims(dt::max_rank);
   dims.back() = {"x"};
-  const Sparse x = Sparse::from_coo(cpu, integers({5, dt::max_rank}, indices), counting({5}), shape, dt::Layout::replicated(pair_mesh, dt::max_rank));
+  const Sparse x = Sparse::from_coo(cpu, integers({5, dt::max_rank}, indices), counting({5}), shape,
+                                    dt::Layout::replicated(pair_mesh, dt::max_rank));
   CHECK(dt::to_host(dt::transpose(dt::transpose(dt::relayout(x, {pair_mesh, dims})))) == dt::to_host(x));
 }
 
@@ -198,14 +205,16 @@ TEST_CASE("every sparse op has the gradient of its dense twin, at the entries", 
   const auto loss = [](const auto& operands) {
     const auto& [a, b, column] = operands;
     const auto mixed = dt::tanh(a * 0.25) * column + dt::sin(a * b) - dt::transpose(b) / (dt::square(column) + 1);
-    return dt::sum(dt::square(dt::sum(mixed, {0}))) + dt::sum(dt::square(a + column)) + dt::sum(dt::square(mixed * dt::sum(column)));
+    return dt::sum(dt::square(dt::sum(mixed, {0}))) + dt::sum(dt::square(a + column)) +
+           dt::sum(dt::square(mixed * dt::sum(column)));
   };
   for (int seed = 0; seed < 4; ++seed) {
     Random random(seed);
     const dt::HostSparseTensor a = random_entries(random, {5, 5}, DType::f64);
     const dt::HostSparseTensor b = random_entries(random, {5, 5}, DType::f64);
     const auto whole = [&](const dt::HostTensor& host) { return dt::broadcast(cpu, host, mesh); };
-    const Tensor column = dt::distribute(cpu, random_tensor(random, {5, 1}, DType::f64), random_layout(random, mesh, 2));
+    const Tensor column =
+        dt::distribute(cpu, random_tensor(random, {5, 1}, DType::f64), random_layout(random, mesh, 2));
     const auto got = dt::grad(loss)(std::tuple(sparse_of(cpu, a, random_layout(random, mesh, 2)),
                                                sparse_of(cpu, b, random_layout(random, mesh, 2)), column));
     const auto want = dt::grad(loss)(std::tuple(whole(dense_of(a)), whole(dense_of(b)), column));
@@ -220,9 +229,11 @@ TEST_CASE("sparse gradients can be unused, given, and taken twice", "[sparse]") 
   const Cpu cpu({.devices = 2});
   const Sparse a = example(cpu, "-,x");
   const Tensor b = dt::distribute(cpu, counting({4, 2}), {pair_mesh, "-,x"});
-  CHECK_CLOSE(dt::to_host(dt::grad([&](const Sparse& /*unused*/) { return dt::sum(b); })(a)).values, tensor_of({4}, {0, 0, 0, 0}));
+  CHECK_CLOSE(dt::to_host(dt::grad([&](const Sparse& /*unused*/) { return dt::sum(b); })(a)).values,
+              tensor_of({4}, {0, 0, 0, 0}));
 
-  const Sparse other = Sparse::from_coo(cpu, integers({2, 2}, {0, 3, 1, 1}), tensor_of({2}, {5, 6}), {3, 4}, {pair_mesh, "x,-"});
+  const Sparse other =
+      Sparse::from_coo(cpu, integers({2, 2}, {0, 3, 1, 1}), tensor_of({2}, {5, 6}), {3, 4}, {pair_mesh, "x,-"});
   const auto [result, pullback] = dt::vjp([](const Sparse& x) { return x * x; }, a);
   CHECK_CLOSE(dt::to_host(pullback(other)).values, tensor_of({4}, {0, 20, 0, 0}));
 

@@ -19,7 +19,8 @@ inline HostSparseTensor random_entries(Random& random, const Shape& shape, DType
   const auto possible = static_cast<int>(Shape(std::span(shape.data(), indexed)).elements());
   const std::int64_t count = random.between(0, possible);
   std::vector<std::int64_t> indices;
-  for (std::int64_t i = 0; i < count * indexed; ++i) indices.push_back(random.between(0, static_cast<int>(shape[i % indexed]) - 1));
+  for (std::int64_t i = 0; i < count * indexed; ++i)
+    indices.push_back(random.between(0, static_cast<int>(shape[i % indexed]) - 1));
   Shape values{count};
   values.append(std::span(shape).subspan(indexed));
   return {{{count, indexed}, std::move(indices)}, small_numbers(random, values, dtype), shape};

@@ -27,7 +27,8 @@ struct Run {
   }
   [[nodiscard]] std::int64_t parameter_bytes() const {
     std::int64_t bytes = 0;
-    for (const Tensor& leaf : dt::tree_leaves<dt::Cpu>(trainer.optimizer.parameters())) bytes += 4 * leaf.shape().elements();
+    for (const Tensor& leaf : dt::tree_leaves<dt::Cpu>(trainer.optimizer.parameters()))
+      bytes += 4 * leaf.shape().elements();
     return bytes;
   }
   [[nodiscard]] std::int64_t bytes_of_a_step(std::int64_t count) const {
@@ -75,7 +76,8 @@ TEST_CASE("GPipe, remat and sharded state change no loss, and bf16 little", "[gp
   options.microbatches = 2;
   options.schedule = dt::PipelineSchedule::gpipe;
   options.remat = options.shard_state = true;
-  CHECK_CLOSE(Run("data=2,tensor=2,pipeline=2", options).losses(0, 10), one_device_losses(0, 10), {.rtol = 1e-4, .atol = 0});
+  CHECK_CLOSE(Run("data=2,tensor=2,pipeline=2", options).losses(0, 10), one_device_losses(0, 10),
+              {.rtol = 1e-4, .atol = 0});
   options.dtype = dt::DType::bf16;
   const dt::HostTensor rounded = Run("fsdp=2,tensor=2", options).losses(0, 10);
   CHECK_CLOSE(rounded, one_device_losses(0, 10), {.rtol = 1e-2, .atol = 0});
@@ -93,7 +95,8 @@ TEST_CASE("data parallelism moves one all-reduce of the gradients and the loss",
 TEST_CASE("tensor parallelism makes four all-reduces a block", "[gpt]") {
   gpt::Config deeper = config;
   ++deeper.blocks;
-  const std::int64_t block = Run("tensor=2", usual, deeper).bytes_of_a_step(8) - Run("tensor=2", usual).bytes_of_a_step(8);
+  const std::int64_t block =
+      Run("tensor=2", usual, deeper).bytes_of_a_step(8) - Run("tensor=2", usual).bytes_of_a_step(8);
   CHECK(block == 4 * 2 * (8 * config.context * config.width * 4));
 }
 

@@ -109,8 +109,9 @@ TEST_CASE_METHOD(Training, "a custom gradient replaces the derived one", "[grad]
   CHECK(dt::to_host(gradient[0]) == tensor_of({3}, {20, 30, 40}));
   CHECK(dt::to_host(gradient[1]) == tensor_of({3}, {0, 30, 120}));
 
-  const auto wrong = dt::custom_gradient([](const Tensor& a) { return dt::sum(a); },
-                                         [](const Tensor& g, const Tensor& /*result*/, const Tensor& /*a*/) { return g; });
+  const auto wrong =
+      dt::custom_gradient([](const Tensor& a) { return dt::sum(a); },
+                          [](const Tensor& g, const Tensor& /*result*/, const Tensor& /*a*/) { return g; });
   CHECK_THROWS_WITH(dt::grad(wrong)(both[0]), mentions("custom_gradient") && mentions("f32[3]"));
 }
 
@@ -214,8 +215,11 @@ TEST_CASE_METHOD(Training, "a replica counts once in a norm", "[clip][pitfalls]"
   CHECK(number(dt::global_norm<dt::Cpu>(gradients, {.ord = 1})) == 11);
   CHECK(number(dt::global_norm<dt::Cpu>(gradients, {.ord = 3})) == Approx(std::cbrt(59)));
 
-  const auto clip = [](const std::vector<Tensor>& tree, const auto& limit) { return dt::clip_by_global_norm(tree, limit); };
-  for (const auto& clipped : {clip(gradients, 1), dt::compile(cpu, clip)(gradients, 1.0), clip(gradients, gradients[1] / 3)}) {
+  const auto clip = [](const std::vector<Tensor>& tree, const auto& limit) {
+    return dt::clip_by_global_norm(tree, limit);
+  };
+  for (const auto& clipped :
+       {clip(gradients, 1), dt::compile(cpu, clip)(gradients, 1.0), clip(gradients, gradients[1] / 3)}) {
     CHECK_CLOSE(dt::to_host(clipped[0]), tensor_of({4}, {0.4, 0.4, 0.4, 0.4}));
     CHECK_CLOSE(dt::to_host(clipped[1]), tensor_of({}, {0.6}));
     CHECK(clipped[0].layout() == gradients[0].layout());

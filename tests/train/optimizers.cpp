@@ -72,10 +72,11 @@ struct Stages : Training {
 }  // namespace
 
 TEST_CASE_METHOD(Training, "every rule follows its formula on several meshes, with one plan", "[optimizer]") {
-  const dt::UpdateRule rule = GENERATE(
-      dt::UpdateRule(dt::Sgd{}), dt::Sgd{.momentum = 0.9, .weight_decay = 0.1}, dt::Sgd{.momentum = 0.5, .nesterov = true},
-      dt::Adagrad{.eps = 0.1, .weight_decay = 0.2}, dt::Adam{}, dt::Adam{.beta1 = 0, .eps = 0.1, .weight_decay = 0.3},
-      dt::AdamW{.beta1 = 0.5, .beta2 = 0.9, .weight_decay = 0.5});
+  const dt::UpdateRule rule =
+      GENERATE(dt::UpdateRule(dt::Sgd{}), dt::Sgd{.momentum = 0.9, .weight_decay = 0.1},
+               dt::Sgd{.momentum = 0.5, .nesterov = true}, dt::Adagrad{.eps = 0.1, .weight_decay = 0.2}, dt::Adam{},
+               dt::Adam{.beta1 = 0, .eps = 0.1, .weight_decay = 0.3},
+               dt::AdamW{.beta1 = 0.5, .beta2 = 0.9, .weight_decay = 0.5});
   const dt::AxisNames state_axes = GENERATE(dt::AxisNames(), dt::AxisNames{"y", "z"});
   CAPTURE(fmt::format("{}", rule), state_axes);
   const dt::Layout elsewhere(dt::Mesh("z=3", {3, 4, 5}), "-");
@@ -121,19 +122,20 @@ TEST_CASE_METHOD(Training, "finer state costs no more traffic than an all-reduce
   const dt::Optimizer optimizer(cpu, random({8, 12}, "-,-"), dt::Adam{}, {.state_axes = {"x", "y"}});
   CHECK(optimizer.state().slots.at("mean").at("").read().local_shape(0).elements() == 24);
   const Tensor x = random({64, 8}, "(x,y),-");
-  const auto step = dt::compile(cpu, [&](const Tensor& rate) {
-    optimizer.update(dt::grad(squared_outputs)(optimizer.parameters(), x), rate);
-  });
+  const auto step = dt::compile(
+      cpu, [&](const Tensor& rate) { optimizer.update(dt::grad(squared_outputs)(optimizer.parameters(), x), rate); });
   CHECK(bytes_moved_by([&] { step(0.1); }) == 6 * 8 * 12 * 4);
   const std::int64_t plans = cpu.stats().plans_built;
   step(0.2);
   CHECK(cpu.stats().plans_built == plans);
 }
 
-TEST_CASE_METHOD(Training, "an optimizer takes variables, halves and integers, and decays what it is told", "[optimizer]") {
-  const std::map<std::string, Variable> parameters{{"bias", Variable(dt::astype(put({2}, {4, 8}, "x"), dt::DType::bf16))},
-                                                   {"ids", Variable(dt::argmax(put({2}, {0, 1}, "x")))},
-                                                   {"weight", Variable(put({2}, {4, 8}, "y"))}};
+TEST_CASE_METHOD(Training, "an optimizer takes variables, halves and integers, and decays what it is told",
+                 "[optimizer]") {
+  const std::map<std::string, Variable> parameters{
+      {"bias", Variable(dt::astype(put({2}, {4, 8}, "x"), dt::DType::bf16))},
+      {"ids", Variable(dt::argmax(put({2}, {0, 1}, "x")))},
+      {"weight", Variable(put({2}, {4, 8}, "y"))}};
   const dt::Optimizer optimizer(cpu, parameters, dt::Sgd{.momentum = 0.5, .weight_decay = 1},
                                 {.decays = [](std::string_view path, const dt::Shape&) { return path == "weight"; }});
   const Tensor ones = put({2}, {1, 1}, "-");
@@ -217,9 +219,12 @@ TEST_CASE_METHOD(Stages, "a pipeline gives the one-device gradient under either 
   }
 }
 
-TEST_CASE_METHOD(Stages, "one forward, one backward holds a few microbatches, where GPipe holds all", "[pipeline][memory]") {
+TEST_CASE_METHOD(Stages, "one forward, one backward holds a few microbatches, where GPipe holds all",
+                 "[pipeline][memory]") {
   make(2, 16, 256, "-,-");
-  const auto peak = [&](dt::PipelineSchedule schedule) { return extra_peak([&] { pipeline(schedule)(weights, batches); }); };
+  const auto peak = [&](dt::PipelineSchedule schedule) {
+    return extra_peak([&] { pipeline(schedule)(weights, batches); });
+  };
   CHECK(peak(dt::PipelineSchedule::one_forward_one_backward) < peak(dt::PipelineSchedule::gpipe) / 3);
 }
 
@@ -228,7 +233,8 @@ TEST_CASE_METHOD(Stages, "a pipeline moves its activations once each way, and re
   const std::int64_t between_stages = std::int64_t{2} * 4 * 64 * 6 * 4;
   const std::int64_t reductions = std::int64_t{2} * 4 * (3 * 6 * 6 + 1);
   // Forwards go the activations and the targets, and backwards the activations' gradients.
-  CHECK(bytes_moved_by([&] { pipeline(dt::PipelineSchedule::gpipe)(weights, batches); }) == 3 * between_stages + reductions);
+  CHECK(bytes_moved_by([&] { pipeline(dt::PipelineSchedule::gpipe)(weights, batches); }) ==
+        3 * between_stages + reductions);
 }
 
 TEST_CASE_METHOD(Stages, "a pipeline that cannot run says why", "[pipeline]") {

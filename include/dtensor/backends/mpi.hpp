@@ -52,7 +52,8 @@ class AnyMpi {
   };
   using Wrap = FunctionRef<Wrapped(const RuntimeOptions&, backend::ProcessGroup&)>;
 
-  AnyMpi(const RuntimeOptions& options, MPI_Comm communicator, std::optional<std::chrono::milliseconds> timeout, Wrap wrap);
+  AnyMpi(const RuntimeOptions& options, MPI_Comm communicator, std::optional<std::chrono::milliseconds> timeout,
+         Wrap wrap);
   ~AnyMpi();
 
   [[nodiscard]] Devices& wrapped() const;

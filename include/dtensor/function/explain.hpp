@@ -15,10 +15,12 @@ bool& is_strict();
 }  // namespace detail
 
 /// What `f(args...)` would cost. It traces and plans, but runs nothing and changes no variable. With a `DryRun` runtime
-/// the tensors need no memory, and they may be specs as for `compile_for`. Throws what the call would throw before it runs.
+/// the tensors need no memory, and they may be specs as for `compile_for`. Throws what the call would throw before it
+/// runs.
 template <Backend B, class F, class... Args>
 Report explain(const Compiled<B, F>& f, const Args&... args) {
-  return detail::examine(f, [](auto&&... call) { return detail::explain_function(call...); }, args...);
+  return detail::examine(
+      f, [](auto&&... call) { return detail::explain_function(call...); }, args...);
 }
 
 /// Likewise for a plain callable whose first argument is a tensor.

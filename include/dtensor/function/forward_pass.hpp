@@ -20,7 +20,8 @@ inline Values values_in(Graph& graph, const std::vector<ValueId>& ids) {
 }
 
 inline const EnginePtr& engine_of_primals(const char* op, const AnyTensors& primals) {
-  if (primals.empty()) throw Error("{}: the first argument holds no tensor. Pass tensors, or read variables first.", op);
+  if (primals.empty())
+    throw Error("{}: the first argument holds no tensor. Pass tensors, or read variables first.", op);
   return engine_of(primals[0]);
 }
 
@@ -40,8 +41,8 @@ inline ForwardPass trace_forward(Trace& trace, const AnyTensors& primals, TreeFu
 /// Throws Error unless the first of `outputs` is a float of rank 0.
 inline void require_loss(const char* op, ValueSpan outputs) {
   if (outputs.empty() || outputs[0].rank() != 0 || !is_float(outputs[0].dtype())) {
-    throw Error("{}: the function returns {}, but a gradient needs a float of rank 0. Reduce it with sum, or use vjp.", op,
-                outputs.empty() ? "no tensor" : fmt::format("{}{}", outputs[0].dtype(), outputs[0].shape()));
+    throw Error("{}: the function returns {}, but a gradient needs a float of rank 0. Reduce it with sum, or use vjp.",
+                op, outputs.empty() ? "no tensor" : fmt::format("{}{}", outputs[0].dtype(), outputs[0].shape()));
   }
 }
 

@@ -13,8 +13,8 @@ struct Differentiated {
   AnyTensors gradients;
 };
 
-/// The gradient for each of `primals` of the first output of `forward`, which must be a float of rank 0. The outputs are
-/// computed too if `keep_outputs`.
+/// The gradient for each of `primals` of the first output of `forward`, which must be a float of rank 0. The outputs
+/// are computed too if `keep_outputs`.
 Differentiated differentiate(const char* op, const AnyTensors& primals, TreeFunction forward, bool keep_outputs);
 
 struct PullbackState;
@@ -119,8 +119,8 @@ auto remat(F f) {
   };
 }
 
-/// `forward`, with `backward(gradient of the result, result, args...)` as its gradient. That returns a gradient for each
-/// tensor of the arguments, as any tree that lists them in order. What `forward` captures gets no gradient.
+/// `forward`, with `backward(gradient of the result, result, args...)` as its gradient. That returns a gradient for
+/// each tensor of the arguments, as any tree that lists them in order. What `forward` captures gets no gradient.
 template <class Forward, class Backward>
 auto custom_gradient(Forward forward, Backward backward) {
   return [forward = std::move(forward), backward = std::move(backward)](const auto&... args) {

@@ -101,7 +101,8 @@ class CustomGradient final : public IdentityPrimitive {
     const ValueSpan inputs = ValueSpan(call.operands).subspan(seeds.size());
     const AnyTensors found = backward_(trace.wrap_all(seeds), trace.wrap_all(call.results), trace.wrap_all(inputs));
     Values gradients(seeds.size());
-    for (const Value& gradient : checked_gradients("custom_gradient", trace, inputs, found)) gradients.push_back(gradient);
+    for (const Value& gradient : checked_gradients("custom_gradient", trace, inputs, found))
+      gradients.push_back(gradient);
     return gradients;
   }
 
@@ -109,12 +110,14 @@ class CustomGradient final : public IdentityPrimitive {
   CustomBackward backward_;
 };
 
-DTENSOR_INLINE AnyTensors attach_gradient(const AnyTensors& outputs, const AnyTensors& inputs, CustomBackward backward) {
+DTENSOR_INLINE AnyTensors attach_gradient(const AnyTensors& outputs, const AnyTensors& inputs,
+                                          CustomBackward backward) {
   Trace* trace = outputs.empty() ? nullptr : Trace::active(engine_of(outputs[0]));
   if (trace == nullptr) return outputs;
   Values operands = trace->values_of(outputs);
   for (const Value& input : trace->values_of(inputs)) operands.push_back(input);
-  return trace->wrap_all(trace->graph.add(std::make_shared<const CustomGradient>(outputs.size(), std::move(backward)), operands));
+  return trace->wrap_all(
+      trace->graph.add(std::make_shared<const CustomGradient>(outputs.size(), std::move(backward)), operands));
 }
 
 }  // namespace dtensor::detail

@@ -37,14 +37,19 @@ class KernelShard : public Shard {
  public:
   KernelShard(Shard shard, std::vector<Box> output_boxes, std::vector<detail::KernelArray> inputs,
               std::vector<detail::KernelArray> outputs)
-      : Shard(std::move(shard)), output_boxes_(std::move(output_boxes)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
+      : Shard(std::move(shard)),
+        output_boxes_(std::move(output_boxes)),
+        inputs_(std::move(inputs)),
+        outputs_(std::move(outputs)) {}
 
   /// With its halo.
   template <Element T>
   [[nodiscard]] std::span<const T> input(int index = 0) const {
     return span_of<T>(detail::kernel_array("input", inputs_, index, dtype_of<T>));
   }
-  [[nodiscard]] const Shape& input_shape(int index = 0) const { return detail::kernel_array("input", inputs_, index, {}).shape; }
+  [[nodiscard]] const Shape& input_shape(int index = 0) const {
+    return detail::kernel_array("input", inputs_, index, {}).shape;
+  }
 
   /// Starts as zeros.
   template <Element T>
@@ -108,7 +113,8 @@ template <class B, class F, class Arguments>
 std::vector<TensorWithLayout<B>> map_shards(const F& fn, const ShardMapping& mapping, const Arguments& arguments) {
   const auto run = [&]<class... Args>(std::tuple<Args...>* /*types*/) {
     constexpr bool is_plain = std::is_invocable_v<const F&, const Args&...>;
-    if constexpr (std::disjunction_v<std::bool_constant<is_plain>, std::is_invocable<const F&, const Args&..., const Shard&>>) {
+    if constexpr (std::disjunction_v<std::bool_constant<is_plain>,
+                                     std::is_invocable<const F&, const Args&..., const Shard&>>) {
       return map_code(mapping, [&](std::span<const AnyTensor> shards, [[maybe_unused]] const Shard& shard) {
         const auto call = [&](const Args&... args) {
           if constexpr (is_plain) {
@@ -136,7 +142,8 @@ std::vector<TensorWithLayout<B>> map_shards(const F& fn, const ShardMapping& map
 /// `outputs`. Under a partial layout a shard is an addend, in f32 for f16 and bf16. `fn` is one of two things:
 /// - Tensor code: `fn(a, b, ...)` or `fn(a, b, ..., shard)` returns a tensor or a tree. It is traced once for each
 ///   device, and has a gradient.
-/// - A kernel: `fn(const KernelShard&)` fills the outputs. It is copied, runs on several threads at once, and is skipped
+/// - A kernel: `fn(const KernelShard&)` fills the outputs. It is copied, runs on several threads at once, and is
+/// skipped
 ///   where all outputs are empty. What it throws reaches the caller as an Error. Its gradient needs `custom_gradient`.
 ///
 /// Throws Error if the meshes differ, the results are not the shards of one tensor, or an output is replicated along an

@@ -8,7 +8,9 @@
 
 namespace dtensor {
 
-DTENSOR_INLINE std::string to_string(const Shard& shard) { return fmt::format("device {} {}", shard.device, shard.box); }
+DTENSOR_INLINE std::string to_string(const Shard& shard) {
+  return fmt::format("device {} {}", shard.device, shard.box);
+}
 
 namespace detail {
 
@@ -18,7 +20,8 @@ DTENSOR_INLINE const KernelArray& kernel_array(const char* role, const std::vect
     throw Error(ErrorCode::out_of_range, "the kernel asks for {} {}, but there are {}.", role, index, arrays.size());
   }
   if (dtype && *dtype != arrays[index].dtype) {
-    throw Error("the kernel asks for {} {} as {}, but it is {}. Make them agree.", role, index, *dtype, arrays[index].dtype);
+    throw Error("the kernel asks for {} {} as {}, but it is {}. Make them agree.", role, index, *dtype,
+                arrays[index].dtype);
   }
   return arrays[index];
 }
@@ -63,12 +66,14 @@ class ShardMapper {
     for (int position = 0; position < mesh_.size(); ++position) {
       Values inputs;
       for (std::size_t i = 0; i < shards_.size(); ++i) {
-        inputs.push_back(build::complete_halo(shards_[i][position], tilings_[i].box_at(position), tilings_[i].shape, halo(i)));
+        inputs.push_back(
+            build::complete_halo(shards_[i][position], tilings_[i].box_at(position), tilings_[i].shape, halo(i)));
       }
       const Values results = work(position, inputs);
       trace().begin_op("map_shards", mapping_.site);
       if (results.size() != outputs.size()) {
-        throw Error("the function returns {} tensors for {} outputs. Give a layout for each.", results.size(), outputs.size());
+        throw Error("the function returns {} tensors for {} outputs. Give a layout for each.", results.size(),
+                    outputs.size());
       }
       for (std::size_t i = 0; i < results.size(); ++i) parts[i].push_back(on_device(results[i], position));
     }
@@ -81,13 +86,17 @@ class ShardMapper {
   static const ShardMapping& checked(const ShardMapping& mapping) {
     const std::vector<Shape>& halos = mapping.options.halos;
     if (mapping.inputs.empty() || mapping.outputs.empty() || halos.size() > mapping.inputs.size()) {
-      throw Error("there are {} inputs, {} outputs and {} halos. Give at least one input and one output, and at most one halo for each input.",
-                  mapping.inputs.size(), mapping.outputs.size(), halos.size());
+      throw Error(
+          "there are {} inputs, {} outputs and {} halos. Give at least one input and one output, and at most one halo "
+          "for each input.",
+          mapping.inputs.size(), mapping.outputs.size(), halos.size());
     }
     for (std::size_t i = 0; i < halos.size(); ++i) {
       const auto is_negative = [](std::int64_t width) { return width < 0; };
-      if (!halos[i].empty() && (halos[i].rank() != mapping.inputs[i].rank() || std::any_of(halos[i].begin(), halos[i].end(), is_negative))) {
-        throw Error("halo {} does not suit {}. Give a width of 0 or more for each dimension.", halos[i], to_string(mapping.inputs[i]));
+      if (!halos[i].empty() &&
+          (halos[i].rank() != mapping.inputs[i].rank() || std::any_of(halos[i].begin(), halos[i].end(), is_negative))) {
+        throw Error("halo {} does not suit {}. Give a width of 0 or more for each dimension.", halos[i],
+                    to_string(mapping.inputs[i]));
       }
     }
     return mapping;
@@ -99,7 +108,8 @@ class ShardMapper {
 
   void require_mesh(const Mesh& mesh) const {
     if (mesh == mesh_) return;
-    throw Error("the inputs and outputs are on different meshes, {{{}}} and {{{}}}. Use copy_to_mesh before or after.", mesh, mesh_);
+    throw Error("the inputs and outputs are on different meshes, {{{}}} and {{{}}}. Use copy_to_mesh before or after.",
+                mesh, mesh_);
   }
 
   Layout layout_of(const AnyTensor& input, Value value) {
@@ -118,7 +128,8 @@ class ShardMapper {
     const Mesh device = device_mesh(mesh_, position);
     part = trace().graph.on_mesh(part, device);
     if (trace().graph.mesh(part.id()) != device || part.type().sparse_rank > 0) {
-      throw Error("the function returns {}, which is not a dense shard. Pass every tensor that it uses as an input.", to_string(trace().wrap(part)));
+      throw Error("the function returns {}, which is not a dense shard. Pass every tensor that it uses as an input.",
+                  to_string(trace().wrap(part)));
     }
     return part;
   }
@@ -133,8 +144,10 @@ class ShardMapper {
     for (std::size_t i = 0; i < shards_.size(); ++i) {
       const AxisList varying = AxisList::of(axes_of(output).replica_axes() & ~tilings_[i].replica_axes());
       if (varying.count(mesh_) == 1 || !used.contains(graph.producer(shards_[i][0].id()))) continue;
-      throw Error("an output with {} is the same on all devices along '{}', but it depends on input {}, whose layout [{}] varies there. Split the output along that axis, or make it partial to add the shards up.",
-                  describe(output.layout), detail::join(axis_names(mesh_, varying)), i, tilings_[i].layout());
+      throw Error(
+          "an output with {} is the same on all devices along '{}', but it depends on input {}, whose layout [{}] "
+          "varies there. Split the output along that axis, or make it partial to add the shards up.",
+          describe(output.layout), detail::join(axis_names(mesh_, varying)), i, tilings_[i].layout());
     }
   }
 
@@ -143,13 +156,15 @@ class ShardMapper {
     const DType dtype = output.dtype.value_or(parts[0].dtype());
     std::vector<Shape> shapes;
     for (Value& part : parts) {
-      if (!output.dtype && part.dtype() != dtype) throw Error("the shards mix {} and {}. Return one dtype.", dtype, part.dtype());
+      if (!output.dtype && part.dtype() != dtype)
+        throw Error("the shards mix {} and {}. Return one dtype.", dtype, part.dtype());
       if (part.dtype() != axes_of(output).stored(dtype)) part = build::astype(part, dtype);
       shapes.push_back(part.shape());
     }
     const Shape shape = packed_shape(shapes, output.layout);
     if (shape != output.shape.value_or(shape)) {
-      throw Error("the shards make a tensor of shape {}, but the output is said to have {}. Make them agree.", shape, *output.shape);
+      throw Error("the shards make a tensor of shape {}, but the output is said to have {}. Make them agree.", shape,
+                  *output.shape);
     }
     return build::relayout(build::join_shards(parts, {dtype, shape}, output.layout, idle_), output.layout);
   }
@@ -208,7 +223,8 @@ DTENSOR_INLINE AnyTensors map_kernel(const ShardMapping& mapping, ShardKernel ke
   std::vector<ShardOutput> outputs = mapping.outputs;
   std::vector<Tiling> tilings;
   for (ShardOutput& output : outputs) {
-    output = {output.layout, output.shape.value_or(mapping.inputs[0].shape()), output.dtype.value_or(mapping.inputs[0].dtype())};
+    output = {output.layout, output.shape.value_or(mapping.inputs[0].shape()),
+              output.dtype.value_or(mapping.inputs[0].dtype())};
     checked_bytes(*output.shape, *output.dtype);
     tilings.push_back(Tiling::of(output.layout, *output.shape));
   }

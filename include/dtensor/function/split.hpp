@@ -73,15 +73,18 @@ auto split_function(const Compiled<B, F>& f, const std::vector<std::string>& nam
   const auto split_for = [&]<class... Each>(const Each&... each) {
     constexpr int count = sizeof...(Each);
     if (options.captured < 0 || options.captured > count) {
-      throw Error(ErrorCode::out_of_range, "split_function: captured is {}, but there are {} arguments.", options.captured, count);
+      throw Error(ErrorCode::out_of_range, "split_function: captured is {}, but there are {} arguments.",
+                  options.captured, count);
     }
     detail::CallInputs all;
     detail::CallInputs trailing;
     detail::flatten_from(all, 0, each...);
     detail::flatten_from(trailing, count - options.captured, each...);
-    const auto split = detail::split_trace(function_of(f), detail::body_of<B>(callable_of(f), each...), all, trailing, names);
+    const auto split =
+        detail::split_trace(function_of(f), detail::body_of<B>(callable_of(f), each...), all, trailing, names);
     using Result = typename detail::CallTypes<B, F, Each...>::Result;
-    return std::pair(compile(f.runtime(), detail::FirstHalf<B>{split}), compile(f.runtime(), detail::SecondHalf<B, Result>{split}));
+    return std::pair(compile(f.runtime(), detail::FirstHalf<B>{split}),
+                     compile(f.runtime(), detail::SecondHalf<B, Result>{split}));
   };
   return detail::with_placeholders<F>(f.runtime(), split_for, args...);
 }

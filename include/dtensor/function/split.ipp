@@ -55,7 +55,10 @@ class SplitTrace {
     for (const Trace::Variable& variable : trace.variables) {
       if (variable.passed_at.size() + static_cast<std::size_t>(variable.captured) > 1) refuse_alias();
       if (variable.written && !second.reaches(variable)) {
-        throw Error("the function assigns to variable {} of its arguments, which the second half does not take. Pass it among the captured trailing arguments.", variable.passed_at[0]);
+        throw Error(
+            "the function assigns to variable {} of its arguments, which the second half does not take. Pass it among "
+            "the captured trailing arguments.",
+            variable.passed_at[0]);
       }
       if (variable.written) roots.push_back(variable.value);
     }
@@ -63,7 +66,9 @@ class SplitTrace {
     keep_only_folded_values(all);
   }
 
-  [[noreturn]] static void refuse_alias() { throw Error("one variable reaches the function in two ways. Pass it once."); }
+  [[noreturn]] static void refuse_alias() {
+    throw Error("one variable reaches the function in two ways. Pass it once.");
+  }
 
   /// The place among the call's operands of an argument or a number; -1 for a variable or a captured tensor.
   [[nodiscard]] int place_of(NodeId id) const {
@@ -92,7 +97,8 @@ class SplitTrace {
   void keep_only_folded_values(const CallInputs& all) {
     for (const int place : trace.folded) {
       const Operand& operand = all.operands[place];
-      folded[place] = operand.tensor != nullptr ? operand.tensor->const_value().value() : HostTensor({}, std::vector{operand.number.bits()});
+      folded[place] = operand.tensor != nullptr ? operand.tensor->const_value().value()
+                                                : HostTensor({}, std::vector{operand.number.bits()});
     }
     for (Trace::Input& input : trace.inputs) {
       if (input.operand >= 0) input.tensor = {};
@@ -107,10 +113,17 @@ class SplitTrace {
 class HalfReplay {
  public:
   HalfReplay(const SplitTrace& split, const HalfArguments& half, const CallInputs& given)
-      : split_(split), from_(split.trace.graph), half_(half), given_(given), trace_(*current_trace()),
-        first_function_(static_cast<int>(trace_.host_functions.size())), first_phase_(trace_.graph.origin.phase) {
+      : split_(split),
+        from_(split.trace.graph),
+        half_(half),
+        given_(given),
+        trace_(*current_trace()),
+        first_function_(static_cast<int>(trace_.host_functions.size())),
+        first_phase_(trace_.graph.origin.phase) {
     if (HalfArguments::structure_of(given) != half.structure) {
-      throw Error("the arguments differ in number, structure or Static values from those that the function was split for. Split it again for these.");
+      throw Error(
+          "the arguments differ in number, structure or Static values from those that the function was split for. "
+          "Split it again for these.");
     }
     const std::vector<backend::HostFunction>& functions = split.trace.host_functions;
     trace_.host_functions.insert(trace_.host_functions.end(), functions.begin(), functions.end());
@@ -129,12 +142,14 @@ class HalfReplay {
   void bind(ValueId original, Value value) {
     const ValueType& type = from_.type(original);
     const std::optional<Mesh>& mesh = from_.mesh(original);
-    if (value.type().weak && value.rank() == type.shape.rank()) value = build::promote_to(value, promote(value.dtype(), type.dtype));
+    if (value.type().weak && value.rank() == type.shape.rank())
+      value = build::promote_to(value, promote(value.dtype(), type.dtype));
     if (mesh) value = trace_.graph.on_mesh(value, *mesh);
     if (value.dtype() != type.dtype || value.shape() != type.shape || value.type().sparse_rank != type.sparse_rank ||
         (mesh && mesh != trace_.graph.mesh(value.id()))) {
-      throw Error("{} was given where the function was split for {}{}{}. Split it again for that.", to_string(trace_.wrap(value)),
-                  type.dtype, type.shape, mesh ? fmt::format(" on mesh {{{}}}", *mesh) : "");
+      throw Error("{} was given where the function was split for {}{}{}. Split it again for that.",
+                  to_string(trace_.wrap(value)), type.dtype, type.shape,
+                  mesh ? fmt::format(" on mesh {{{}}}", *mesh) : "");
     }
     copies_[original] = value;
   }
@@ -163,7 +178,8 @@ class HalfReplay {
   Value operand(int place) { return trace_.value_of(given_.operands[place - half_.first_operand]); }
 
   Trace::Variable& touch(const Trace::Variable& variable) {
-    return trace_.touch(variable.captured ? AnyVariable(variable.state) : *given_.variables[variable.passed_at[0] - half_.first_variable]);
+    return trace_.touch(variable.captured ? AnyVariable(variable.state)
+                                          : *given_.variables[variable.passed_at[0] - half_.first_variable]);
   }
 
   Value read(const Trace::Variable& variable) {
@@ -174,7 +190,9 @@ class HalfReplay {
 
   void require_value(Value value, const HostTensor& expected) {
     if (trace_.fold(build::astype(value, expected.dtype()).id()) == expected) return;
-    throw Error("the function was split for {} as a shape or as axes, but another value was given. Split it again for that.", expected);
+    throw Error(
+        "the function was split for {} as a shape or as axes, but another value was given. Split it again for that.",
+        expected);
   }
 
   void copy(NodeId id, const Node& node) {
@@ -186,11 +204,13 @@ class HalfReplay {
       bind(node.first_result, is_placed ? build::copy_to_mesh(number, Layout(mesh, "")) : number);
     } else if (argument != nullptr && split_.place_of(id) < 0) {
       const Trace::Input& input = split_.trace.inputs[argument->index];
-      bind(node.first_result, input.variable >= 0 ? read(split_.trace.variables[input.variable]) : trace_.value_of(input.tensor));
+      bind(node.first_result,
+           input.variable >= 0 ? read(split_.trace.variables[input.variable]) : trace_.value_of(input.tensor));
     } else if (argument != nullptr || parameter_index(*node.primitive)) {
       bind(node.first_result, operand(split_.place_of(id)));
     } else if (const auto* kernel = from_.made_by<HostKernel>(node.first_result)) {
-      copy_node(from_, id, trace_.graph, copies_, std::make_shared<const HostKernel>(first_function_ + kernel->function, kernel->results));
+      copy_node(from_, id, trace_.graph, copies_,
+                std::make_shared<const HostKernel>(first_function_ + kernel->function, kernel->results));
     } else if (node.primitive->name() == "remat") {
       // It refers to nodes of its own graph.
       for (int i = 0; i < node.result_count; ++i) copies_[node.first_result + i] = copies_.at(node.operands[i]);
@@ -212,7 +232,8 @@ class HalfReplay {
 DTENSOR_INLINE std::shared_ptr<const SplitTrace> split_trace(FunctionState& function, FunctionBody body,
                                                              const CallInputs& all, const CallInputs& trailing,
                                                              const std::vector<std::string>& names) try {
-  if (!SizeBounds(all).empty()) throw Error(ErrorCode::unsupported, "a spec has a dynamic size. Split for fixed sizes.");
+  if (!SizeBounds(all).empty())
+    throw Error(ErrorCode::unsupported, "a spec has a dynamic size. Split for fixed sizes.");
   return std::make_shared<const SplitTrace>(function, body, all, trailing, names);
 } catch (...) {
   rethrow_from_op("split_function");
@@ -229,10 +250,12 @@ DTENSOR_INLINE AnyTensors run_first_half(const SplitTrace& split, const CallInpu
 DTENSOR_INLINE CallResult run_second_half(const SplitTrace& split, const AnyTensors& crossing,
                                           const CallInputs& trailing) try {
   if (crossing.size() != split.halves.crossing.size()) {
-    throw Error("the second half takes {} tensors from the first, but {} were given. Pass what the first returns.", split.halves.crossing.size(), crossing.size());
+    throw Error("the second half takes {} tensors from the first, but {} were given. Pass what the first returns.",
+                split.halves.crossing.size(), crossing.size());
   }
   HalfReplay replay(split, split.second, trailing);
-  for (std::size_t i = 0; i < crossing.size(); ++i) replay.bind(split.halves.crossing[i], current_trace()->value_of(crossing[i]));
+  for (std::size_t i = 0; i < crossing.size(); ++i)
+    replay.bind(split.halves.crossing[i], current_trace()->value_of(crossing[i]));
   replay.copy(split.halves.second);
   replay.assign_variables();
   return {split.result_tree, replay.tensors(split.results)};

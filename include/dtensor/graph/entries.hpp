@@ -1,7 +1,8 @@
 // How a shard of a sparse value is held, and the few routines from which all work on it is made.
 //
-// The first `sparse_rank` dimensions of a sparse value are indexed, and an entry holds a dense block over the others. An
-// entry's key is its global row-major position among the indexed dimensions. A shard's keys ascend, and none repeats.
+// The first `sparse_rank` dimensions of a sparse value are indexed, and an entry holds a dense block over the others.
+// An entry's key is its global row-major position among the indexed dimensions. A shard's keys ascend, and none
+// repeats.
 #pragma once
 #include <dtensor/core/box.hpp>
 #include <dtensor/graph/primitive.hpp>

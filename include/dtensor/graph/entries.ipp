@@ -104,7 +104,8 @@ DTENSOR_INLINE Pending crop(Workbench& bench, const Shard& shard, const Box& box
     }
     // Bounds on the key's low part need one division at most.
     const std::int64_t stride = row_major_strides(extents)[dim];
-    const Formula low = dim == 0 ? shard.keys : bench.indices(Formula(shard.keys) % (stride * extents[dim]), shard.keys.length());
+    const Formula low =
+        dim == 0 ? shard.keys : bench.indices(Formula(shard.keys) % (stride * extents[dim]), shard.keys.length());
     const Formula here = (box[dim].start * stride <= low) & (low < box[dim].stop * stride);
     if (inside && !inside->has_room()) inside = Formula(bench.indices(*inside, shard.keys.length())).equals(1);
     inside = inside ? *inside & here : here;

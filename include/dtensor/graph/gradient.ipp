@@ -16,7 +16,8 @@ inline std::unordered_set<ValueId> float_descendants(const Graph& graph, ValueSp
   }
   for (NodeId id = first; id <= last; ++id) {
     const Node& node = graph.node(id);
-    if (std::none_of(node.operands.begin(), node.operands.end(), [&](ValueId v) { return found.contains(v); })) continue;
+    if (std::none_of(node.operands.begin(), node.operands.end(), [&](ValueId v) { return found.contains(v); }))
+      continue;
     for (ValueId result = node.first_result; result < node.first_result + node.result_count; ++result) {
       if (is_float(graph.type(result).dtype)) found.insert(result);
     }
@@ -135,10 +136,10 @@ DTENSOR_INLINE Values rematerialized(ValueSpan outputs, NodeId first) {
     }
   }
   for (const ValueId input : inputs) operands.push_back(graph.value(input));
-  const Values wrapped = graph.add(std::make_shared<const Rematerialize>(std::vector(block.begin(), block.end()),
-                                                                         std::vector(inputs.begin(), inputs.end()),
-                                                                         std::move(placed_outputs)),
-                                   operands);
+  const Values wrapped = graph.add(
+      std::make_shared<const Rematerialize>(std::vector(block.begin(), block.end()),
+                                            std::vector(inputs.begin(), inputs.end()), std::move(placed_outputs)),
+      operands);
   auto next = wrapped.begin();
   for (Value& result : results) {
     if (graph.mesh(result.id())) result = *next++;

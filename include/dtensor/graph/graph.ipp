@@ -71,8 +71,8 @@ DTENSOR_INLINE Value Graph::on_mesh(Value value, const Mesh& target) {
     stack.pop_back();
     if (placed_.contains(key(id)) || !missing.insert(id).second) continue;
     for (const ValueId operand : node(id).operands) {
- if (!mesh(operand)) stack.push_back(producer(operand));
-}
+      if (!mesh(operand)) stack.push_back(producer(operand));
+    }
   }
   for (const NodeId id : missing) {
     Node copy = node(id);

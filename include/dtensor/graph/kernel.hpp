@@ -3,8 +3,8 @@
 // Views have any strides, zero and negative ones too, and any of their sizes may be 0. Outputs never overlap
 // themselves, and overlap inputs only where a kernel says so. f16 and bf16 are computed in f32 and rounded once.
 #pragma once
-#include <dtensor/graph/sparse_kernel.hpp>
 #include <dtensor/graph/expression.hpp>
+#include <dtensor/graph/sparse_kernel.hpp>
 #include <dtensor/sharding/pattern.hpp>
 #include <dtensor/sharding/reduction.hpp>
 #include <optional>

@@ -45,8 +45,10 @@ class Formula {
   /// Whether another of modest size may still be joined to it.
   [[nodiscard]] bool has_room() const;
 
-#define DTENSOR_FORMULA_OPERATOR(symbol, name, result) \
-  friend Formula operator symbol(const Formula& a, const Formula& b) { return {backend::ScalarOp::name, result, {a, b}}; }
+#define DTENSOR_FORMULA_OPERATOR(symbol, name, result)                 \
+  friend Formula operator symbol(const Formula& a, const Formula& b) { \
+    return {backend::ScalarOp::name, result, {a, b}};                  \
+  }
   DTENSOR_FORMULA_OPERATOR(+, add, a.dtype())
   DTENSOR_FORMULA_OPERATOR(-, subtract, a.dtype())
   DTENSOR_FORMULA_OPERATOR(*, multiply, a.dtype())

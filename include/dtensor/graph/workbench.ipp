@@ -85,7 +85,8 @@ DTENSOR_INLINE Array Workbench::packed(const Array& array, DType dtype) {
 }
 
 DTENSOR_INLINE Array Workbench::gather(const Array& source, const Array& positions, bool widen) {
-  Array rows = allocate(widen ? widened(source.dtype()) : source.dtype(), with_length(source.shape(), positions.length()));
+  Array rows =
+      allocate(widen ? widened(source.dtype()) : source.dtype(), with_length(source.shape(), positions.length()));
   launch(backend::Gather{}, {source, positions.spread(rows.shape())}, {rows});
   return rows;
 }

@@ -29,19 +29,22 @@ inline DType dtype_from_dlpack(DLDataType type) {
   for (const DType dtype : all_dtypes) {
     if (type.code == dlpack_type(dtype).code && type.bits == dlpack_type(dtype).bits && type.lanes == 1) return dtype;
   }
-  throw Error(ErrorCode::unsupported, "from_dlpack: no dtype has type code {}, {} bits and {} lanes. Convert it to one of {}.",
-              type.code, type.bits, type.lanes, join(all_dtypes, ", "));
+  throw Error(ErrorCode::unsupported,
+              "from_dlpack: no dtype has type code {}, {} bits and {} lanes. Convert it to one of {}.", type.code,
+              type.bits, type.lanes, join(all_dtypes, ", "));
 }
 
 inline StridedArray array_of_dlpack(const DLTensor& tensor, std::shared_ptr<const void> owner) {
   if (tensor.device.device_type != kDLCPU && tensor.device.device_type != kDLCUDAHost) {
-    throw Error(ErrorCode::unsupported, "from_dlpack: device type {} is not host memory. Copy the tensor to the CPU first.",
+    throw Error(ErrorCode::unsupported,
+                "from_dlpack: device type {} is not host memory. Copy the tensor to the CPU first.",
                 static_cast<int>(tensor.device.device_type));
   }
   if (tensor.ndim < 0 || tensor.ndim > max_rank || (tensor.ndim > 0 && tensor.shape == nullptr)) {
     throw Error("from_dlpack: ndim is {}. Pass a shape of 0 to {} sizes.", tensor.ndim, max_rank);
   }
-  StridedArray array{nullptr, dtype_from_dlpack(tensor.dtype), std::span(tensor.shape, tensor.ndim), {}, std::move(owner)};
+  StridedArray array{
+      nullptr, dtype_from_dlpack(tensor.dtype), std::span(tensor.shape, tensor.ndim), {}, std::move(owner)};
   if (checked_bytes(array.shape, array.dtype) > 0) {
     if (tensor.data == nullptr) throw Error("from_dlpack: data is null, but shape {} has elements.", array.shape);
     array.data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
@@ -59,7 +62,8 @@ StridedArray take_dlpack(Managed* managed) {
   if constexpr (requires { managed->version; }) {
     // Under another major version, only the deleter may be touched.
     if (managed->version.major != 1) {
-      throw Error(ErrorCode::unsupported, "from_dlpack: the major version is {}. Ask the producer for version 1.", managed->version.major);
+      throw Error(ErrorCode::unsupported, "from_dlpack: the major version is {}. Ask the producer for version 1.",
+                  managed->version.major);
     }
   }
   return array_of_dlpack(managed->dl_tensor, owner);
@@ -75,7 +79,8 @@ Managed* give_dlpack(StridedArray array, DLDevice device = {kDLCPU, 0}) {
   StridedArray& kept = context->array;
   Managed& managed = context->managed;
   void* data = kept.shape.elements() == 0 ? nullptr : const_cast<std::byte*>(kept.data);
-  managed.dl_tensor = {data, device, kept.shape.rank(), dlpack_type(kept.dtype), kept.shape.data(), kept.strides.data(), 0};
+  managed.dl_tensor = {data, device, kept.shape.rank(), dlpack_type(kept.dtype), kept.shape.data(), kept.strides.data(),
+                       0};
   managed.manager_ctx = context;
   managed.deleter = [](Managed* self) { delete static_cast<Context*>(self->manager_ctx); };
 #ifdef DLPACK_MAJOR_VERSION
@@ -93,7 +98,8 @@ Managed* give_dlpack(StridedArray array, DLDevice device = {kDLCPU, 0}) {
 /// the CPU nothing is copied if each shard is one stretch of its memory. Throws Error for another device or dtype.
 template <Backend B, detail::ManagedDLTensor Managed>
 TensorWithLayout<B> from_dlpack(const Runtime<B>& runtime, Managed* managed, const Layout& layout) {
-  return TensorWithLayout<B>(detail::tensor_from_array("from_dlpack", engine_of(runtime), detail::take_dlpack(managed), layout, std::is_same_v<B, Cpu>));
+  return TensorWithLayout<B>(detail::tensor_from_array("from_dlpack", engine_of(runtime), detail::take_dlpack(managed),
+                                                       layout, std::is_same_v<B, Cpu>));
 }
 
 /// Likewise, as a host tensor. Nothing is copied if it is row-major.

@@ -9,13 +9,17 @@ namespace detail {
 
 /// The element type that has the bits of Eigen's scalar T.
 template <class T>
-using ElementFor = std::conditional_t<std::is_same_v<T, Eigen::half>, f16, std::conditional_t<std::is_same_v<T, Eigen::bfloat16>, bf16, T>>;
+using ElementFor = std::conditional_t<std::is_same_v<T, Eigen::half>, f16,
+                                      std::conditional_t<std::is_same_v<T, Eigen::bfloat16>, bf16, T>>;
 
 /// One row or one column becomes a vector if `layout` has rank 1.
 template <class Matrix>
 StridedArray array_of_eigen(const Matrix& matrix, const Layout& layout, std::shared_ptr<const void> owner) {
-  StridedArray array{reinterpret_cast<const std::byte*>(matrix.data()), dtype_of<ElementFor<typename Matrix::Scalar>>,
-                     {matrix.rows(), matrix.cols()}, {matrix.rowStride(), matrix.colStride()}, std::move(owner)};
+  StridedArray array{reinterpret_cast<const std::byte*>(matrix.data()),
+                     dtype_of<ElementFor<typename Matrix::Scalar>>,
+                     {matrix.rows(), matrix.cols()},
+                     {matrix.rowStride(), matrix.colStride()},
+                     std::move(owner)};
   if (layout.rank() == 1 && (matrix.rows() == 1 || matrix.cols() == 1)) {
     array.shape = {matrix.size()};
     array.strides = {matrix.cols() == 1 ? matrix.rowStride() : matrix.colStride()};
@@ -54,9 +58,11 @@ MemoryOrder eigen_order(DType dtype, const Shape& shape) {
 
 }  // namespace detail
 
-/// The values of a matrix, array or expression. A vector may take a layout of rank 1. Throws Error as `distribute` does.
+/// The values of a matrix, array or expression. A vector may take a layout of rank 1. Throws Error as `distribute`
+/// does.
 template <Backend B, class Derived>
-TensorWithLayout<B> from_eigen(const Runtime<B>& runtime, const Eigen::DenseBase<Derived>& matrix, const Layout& layout) {
+TensorWithLayout<B> from_eigen(const Runtime<B>& runtime, const Eigen::DenseBase<Derived>& matrix,
+                               const Layout& layout) {
   const auto& values = matrix.eval();
   const detail::StridedArray array = detail::array_of_eigen(values, layout, nullptr);
   return TensorWithLayout<B>(detail::tensor_from_array("from_eigen", engine_of(runtime), array, layout, false));
@@ -65,19 +71,23 @@ TensorWithLayout<B> from_eigen(const Runtime<B>& runtime, const Eigen::DenseBase
 /// Takes over a matrix or array that is passed with `std::move`. On the CPU nothing is copied if each shard is one
 /// stretch of its memory: a column-major matrix may be split by columns, and a row-major one by rows.
 template <Backend B, class Derived>
-TensorWithLayout<B> from_eigen(const Runtime<B>& runtime, Eigen::PlainObjectBase<Derived>&& matrix, const Layout& layout) {
+TensorWithLayout<B> from_eigen(const Runtime<B>& runtime, Eigen::PlainObjectBase<Derived>&& matrix,
+                               const Layout& layout) {
   const auto owner = std::make_shared<const Derived>(std::move(matrix.derived()));
   const detail::StridedArray array = detail::array_of_eigen(*owner, layout, owner);
-  return TensorWithLayout<B>(detail::tensor_from_array("from_eigen", engine_of(runtime), array, layout, std::is_same_v<B, Cpu>));
+  return TensorWithLayout<B>(
+      detail::tensor_from_array("from_eigen", engine_of(runtime), array, layout, std::is_same_v<B, Cpu>));
 }
 
 /// Likewise for a matrix, map or block that stays the caller's. It must not change or die while the tensor, or a result
 /// that is a view of it, lives.
 template <Backend B, class Derived>
-  requires(bool(Derived::Flags & Eigen::DirectAccessBit))
-TensorWithLayout<B> borrow_eigen(const Runtime<B>& runtime, const Eigen::DenseBase<Derived>& matrix, const Layout& layout) {
+  requires(bool(Derived::Flags& Eigen::DirectAccessBit))
+TensorWithLayout<B> borrow_eigen(const Runtime<B>& runtime, const Eigen::DenseBase<Derived>& matrix,
+                                 const Layout& layout) {
   const detail::StridedArray array = detail::array_of_eigen(matrix.derived(), layout, nullptr);
-  return TensorWithLayout<B>(detail::tensor_from_array("borrow_eigen", engine_of(runtime), array, layout, std::is_same_v<B, Cpu>));
+  return TensorWithLayout<B>(
+      detail::tensor_from_array("borrow_eigen", engine_of(runtime), array, layout, std::is_same_v<B, Cpu>));
 }
 /// A temporary matrix would be gone before the tensor. Use `from_eigen`.
 template <Backend B, class Derived>

@@ -20,8 +20,8 @@ template <Backend B>
 SparseTensorWithLayout<B> embedding_gradient(const TensorWithLayout<B>& table, const TensorWithLayout<B>& ids,
                                              const TensorWithLayout<B>& gradient, const LookupOptions& options = {},
                                              detail::Site site = {}) {
-  return detail::apply<SparseTensorWithLayout<B>>({"embedding_gradient", site}, detail::build::embedding_gradient, table,
-                                                  ids, gradient, options);
+  return detail::apply<SparseTensorWithLayout<B>>({"embedding_gradient", site}, detail::build::embedding_gradient,
+                                                  table, ids, gradient, options);
 }
 
 }  // namespace dtensor

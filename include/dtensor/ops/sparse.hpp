@@ -19,11 +19,14 @@ inline const AnyTensor& untyped(const AnyTensor& x) { return x; }
 /// As for dense tensors, but only entries move.
 template <Backend B>
 SparseTensorWithLayout<B> relayout(const SparseTensorWithLayout<B>& x, const Layout& layout, detail::Site site = {}) {
-  return detail::apply<SparseTensorWithLayout<B>>({"relayout", site}, detail::build::relayout, detail::untyped(x), layout);
+  return detail::apply<SparseTensorWithLayout<B>>({"relayout", site}, detail::build::relayout, detail::untyped(x),
+                                                  layout);
 }
 template <Backend B>
-SparseTensorWithLayout<B> copy_to_mesh(const SparseTensorWithLayout<B>& x, const Layout& layout, detail::Site site = {}) {
-  return detail::apply<SparseTensorWithLayout<B>>({"copy_to_mesh", site}, detail::build::copy_to_mesh, detail::untyped(x), layout);
+SparseTensorWithLayout<B> copy_to_mesh(const SparseTensorWithLayout<B>& x, const Layout& layout,
+                                       detail::Site site = {}) {
+  return detail::apply<SparseTensorWithLayout<B>>({"copy_to_mesh", site}, detail::build::copy_to_mesh,
+                                                  detail::untyped(x), layout);
 }
 
 /// Zeros, with the entries in their places.
@@ -42,25 +45,31 @@ TensorWithLayout<B> entry_count(const SparseTensorWithLayout<B>& x, detail::Site
 template <Backend B>
 SparseTensorWithLayout<B> sparse_mask(const TensorWithLayout<B>& x, const SparseTensorWithLayout<B>& pattern,
                                       detail::Site site = {}) {
-  return detail::apply<SparseTensorWithLayout<B>>({"sparse_mask", site}, detail::build::sample, detail::untyped(pattern), x);
+  return detail::apply<SparseTensorWithLayout<B>>({"sparse_mask", site}, detail::build::sample,
+                                                  detail::untyped(pattern), x);
 }
 
-/// Dimension i of the result is dimension `perm[i]` of `x`; by default they are reversed. Throws Error unless the indexed dimensions stay in front.
+/// Dimension i of the result is dimension `perm[i]` of `x`; by default they are reversed. Throws Error unless the
+/// indexed dimensions stay in front.
 template <Backend B>
-SparseTensorWithLayout<B> transpose(const SparseTensorWithLayout<B>& x, const Axes& perm = all_axes, detail::Site site = {}) {
-  return detail::apply<SparseTensorWithLayout<B>>({"transpose", site}, detail::build::sparse_transpose, detail::untyped(x), perm);
+SparseTensorWithLayout<B> transpose(const SparseTensorWithLayout<B>& x, const Axes& perm = all_axes,
+                                    detail::Site site = {}) {
+  return detail::apply<SparseTensorWithLayout<B>>({"transpose", site}, detail::build::sparse_transpose,
+                                                  detail::untyped(x), perm);
 }
 
 /// Dense. Integers and bools give i64.
 template <Backend B>
 TensorWithLayout<B> sum(const SparseTensorWithLayout<B>& x, const Axes& axes = all_axes, ReduceOptions options = {},
                         detail::Site site = {}) {
-  return detail::apply<TensorWithLayout<B>>({"sum", site}, detail::build::sum, detail::untyped(x), axes, options.keepdims);
+  return detail::apply<TensorWithLayout<B>>({"sum", site}, detail::build::sum, detail::untyped(x), axes,
+                                            options.keepdims);
 }
 /// As `sum`, but sparse. Throws Error if no indexed dimension would be left.
 template <Backend B>
 SparseTensorWithLayout<B> sparse_sum(const SparseTensorWithLayout<B>& x, const Axes& axes, detail::Site site = {}) {
-  return detail::apply<SparseTensorWithLayout<B>>({"sparse_sum", site}, detail::build::sparse_sum, detail::untyped(x), axes);
+  return detail::apply<SparseTensorWithLayout<B>>({"sparse_sum", site}, detail::build::sparse_sum, detail::untyped(x),
+                                                  axes);
 }
 
 /// A sparse matrix with a dense matrix or vector, on either side. Throws Error for other ranks, or sizes that differ.
@@ -101,35 +110,36 @@ DTENSOR_SPARSE_UNARY(relu)
 DTENSOR_SPARSE_UNARY(stop_gradient)
 
 // A function of two operands, each of which is sparse or else a dense tensor or a number.
-#define DTENSOR_SPARSE_SPARSE(name, builder)                                                                         \
-  template <Backend B>                                                                                               \
-  SparseTensorWithLayout<B> name(const SparseTensorWithLayout<B>& x, const SparseTensorWithLayout<B>& y,             \
-                                 detail::Site site = {}) {                                                           \
-    return detail::apply<SparseTensorWithLayout<B>>({#name, site}, detail::build::builder, detail::untyped(x), detail::untyped(y)); \
-  }
-#define DTENSOR_SPARSE_DENSE(Result, name, builder)                                                            \
+#define DTENSOR_SPARSE_SPARSE(name, builder)                                                                   \
   template <Backend B>                                                                                         \
-  Result<B> name(const SparseTensorWithLayout<B>& x, detail::TensorOrNumber<B> y, detail::Site site = {}) {    \
-    return detail::apply<Result<B>>({#name, site}, detail::build::builder, detail::untyped(x), y.operand);     \
+  SparseTensorWithLayout<B> name(const SparseTensorWithLayout<B>& x, const SparseTensorWithLayout<B>& y,       \
+                                 detail::Site site = {}) {                                                     \
+    return detail::apply<SparseTensorWithLayout<B>>({#name, site}, detail::build::builder, detail::untyped(x), \
+                                                    detail::untyped(y));                                       \
   }
-#define DTENSOR_SPARSE_ARITHMETIC(symbol, name, Mixed)                                                              \
-  DTENSOR_SPARSE_SPARSE(name, sparse_##name)                                                                        \
-  DTENSOR_SPARSE_DENSE(Mixed, name, sparse_##name)                                                                  \
-  template <Backend B>                                                                                              \
-  Mixed<B> name(detail::TensorOrNumber<B> x, const SparseTensorWithLayout<B>& y, detail::Site site = {}) {          \
-    return detail::apply<Mixed<B>>({#name, site}, detail::build::sparse_##name, x.operand, detail::untyped(y));     \
-  }                                                                                                                 \
-  template <Backend B>                                                                                              \
+#define DTENSOR_SPARSE_DENSE(Result, name, builder)                                                         \
+  template <Backend B>                                                                                      \
+  Result<B> name(const SparseTensorWithLayout<B>& x, detail::TensorOrNumber<B> y, detail::Site site = {}) { \
+    return detail::apply<Result<B>>({#name, site}, detail::build::builder, detail::untyped(x), y.operand);  \
+  }
+#define DTENSOR_SPARSE_ARITHMETIC(symbol, name, Mixed)                                                                \
+  DTENSOR_SPARSE_SPARSE(name, sparse_##name)                                                                          \
+  DTENSOR_SPARSE_DENSE(Mixed, name, sparse_##name)                                                                    \
+  template <Backend B>                                                                                                \
+  Mixed<B> name(detail::TensorOrNumber<B> x, const SparseTensorWithLayout<B>& y, detail::Site site = {}) {            \
+    return detail::apply<Mixed<B>>({#name, site}, detail::build::sparse_##name, x.operand, detail::untyped(y));       \
+  }                                                                                                                   \
+  template <Backend B>                                                                                                \
   SparseTensorWithLayout<B> operator symbol(const SparseTensorWithLayout<B>& x, const SparseTensorWithLayout<B>& y) { \
-    return name(x, y, detail::Site("", 0));                                                                         \
-  }                                                                                                                 \
-  template <Backend B>                                                                                              \
-  Mixed<B> operator symbol(const SparseTensorWithLayout<B>& x, detail::TensorOrNumber<B> y) {                       \
-    return name(x, y, y.site);                                                                                      \
-  }                                                                                                                 \
-  template <Backend B>                                                                                              \
-  Mixed<B> operator symbol(detail::TensorOrNumber<B> x, const SparseTensorWithLayout<B>& y) {                       \
-    return name(x, y, x.site);                                                                                      \
+    return name(x, y, detail::Site("", 0));                                                                           \
+  }                                                                                                                   \
+  template <Backend B>                                                                                                \
+  Mixed<B> operator symbol(const SparseTensorWithLayout<B>& x, detail::TensorOrNumber<B> y) {                         \
+    return name(x, y, y.site);                                                                                        \
+  }                                                                                                                   \
+  template <Backend B>                                                                                                \
+  Mixed<B> operator symbol(detail::TensorOrNumber<B> x, const SparseTensorWithLayout<B>& y) {                         \
+    return name(x, y, x.site);                                                                                        \
   }
 
 /// Of two sparse tensors, these have the entries of either. With a dense tensor or a number they are dense.

@@ -74,7 +74,8 @@ class MapGroup {
   };
 
   [[nodiscard]] const Computed* find(int value) const {
-    const auto found = std::find_if(computed_.begin(), computed_.end(), [&](auto& each) { return each.value == value; });
+    const auto found =
+        std::find_if(computed_.begin(), computed_.end(), [&](auto& each) { return each.value == value; });
     return found == computed_.end() ? nullptr : &*found;
   }
 

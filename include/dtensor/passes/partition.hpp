@@ -185,8 +185,8 @@ class Partitioner {
       // Splitting a new dimension of size 1 leaves some replicas of the operand with nothing.
       const bool is_dense = same_replicas(plan_.values[input].tiling, placed.results[0]);
       const std::optional<MemoryOrder> order = is_dense ? plan_.values[input].order : std::nullopt;
-      result.copies = {{add_view(input, placed.results[0], order ? view->result_order(*order) : std::nullopt,
-                                 origin, node.primitive)}};
+      result.copies = {{add_view(input, placed.results[0], order ? view->result_order(*order) : std::nullopt, origin,
+                                 node.primitive)}};
     } else {
       add_compute(placed, std::move(inputs), origin);
     }

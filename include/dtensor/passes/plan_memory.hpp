@@ -135,7 +135,9 @@ class MemoryPlanner {
       std::vector<Reservation*> all, lasting, passing;
     };
     std::vector<Rooms> by_workspace(plan_.workspaces.size());
-    const auto phase_at = [&](int step) { return plan_.steps[std::min<std::size_t>(step, plan_.steps.size() - 1)].origin.phase; };
+    const auto phase_at = [&](int step) {
+      return plan_.steps[std::min<std::size_t>(step, plan_.steps.size() - 1)].origin.phase;
+    };
     for (Reservation& room : plan_.reservations) {
       if (room.bytes == 0) continue;
       Rooms& rooms = by_workspace[room.workspace];

@@ -55,13 +55,15 @@ DTENSOR_INLINE void bound_sparse_transfers(Plan& plan) {
 
 DTENSOR_INLINE Holders holders_of(const Mesh& mesh, const Sharing& sharing) {
   Holders holders(sharing.local_leaders().size());
-  for (const int position : sharing.local_positions()) holders[sharing.buffer(position)].push_back(mesh.devices()[position]);
+  for (const int position : sharing.local_positions())
+    holders[sharing.buffer(position)].push_back(mesh.devices()[position]);
   return holders;
 }
 
 inline std::vector<DeviceId> one_device_of_each_memory(const Topology& topology) {
   std::map<int, DeviceId> firsts;
-  for (DeviceId device = 0; device < std::ssize(topology.memory); ++device) firsts.try_emplace(topology.memory[device], device);
+  for (DeviceId device = 0; device < std::ssize(topology.memory); ++device)
+    firsts.try_emplace(topology.memory[device], device);
   std::vector<DeviceId> devices;
   devices.reserve(firsts.size());
   for (const auto& [memory, device] : firsts) devices.push_back(device);

@@ -79,11 +79,13 @@ class Splitter {
       const auto* named = graph_.made_by<Named>(graph_.node(id).first_result);
       if (named == nullptr) continue;
       known.insert(named->label);
-      if (std::find(names.begin(), names.end(), named->label) != names.end()) values.push_back(graph_.node(id).operands[0]);
+      if (std::find(names.begin(), names.end(), named->label) != names.end())
+        values.push_back(graph_.node(id).operands[0]);
     }
     for (const std::string& label : names) {
       if (known.contains(label)) continue;
-      throw Error(ErrorCode::not_found, "no value is named '{}'. Label one with dtensor::name, or use one of [{}].", label, join(known, ", "));
+      throw Error(ErrorCode::not_found, "no value is named '{}'. Label one with dtensor::name, or use one of [{}].",
+                  label, join(known, ", "));
     }
     return values;
   }

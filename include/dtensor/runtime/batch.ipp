@@ -37,7 +37,8 @@ DTENSOR_INLINE backend::View Batch::bind(Array array) {
   return std::move(array.view);
 }
 
-DTENSOR_INLINE void Batch::Bench::launch(backend::Kernel kernel, std::vector<Array> inputs, std::vector<Array> outputs) {
+DTENSOR_INLINE void Batch::Bench::launch(backend::Kernel kernel, std::vector<Array> inputs,
+                                         std::vector<Array> outputs) {
   if (outputs[0].shape().elements() == 0) return;
   backend::Task task{holders_[0]};
   for (Array& input : inputs) task.inputs.push_back(batch_.bind(std::move(input)));

@@ -44,7 +44,8 @@ class SparseRun {
       for (const backend::Task& task : stage.shards) {
         Workbench& bench = batch.bench(stage.holders[pending.size()]);
         const Shard result = shard_of(step.outputs[0], task.outputs[0]);
-        pending.push_back(result.box.empty() ? Entries(result) : primitive->run(bench, operands_of(step, task), result));
+        pending.push_back(result.box.empty() ? Entries(result)
+                                             : primitive->run(bench, operands_of(step, task), result));
       }
       keep(batch, stage, step.outputs[0], batch.finish(pending));
     } else {

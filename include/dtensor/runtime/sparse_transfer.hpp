@@ -17,7 +17,8 @@ class SparseTransfer {
     std::int64_t bytes = 0;
     for (std::size_t i = 0; i < counts_.size(); ++i) {
       const std::int64_t values = values_shape(route_.parcels[i].box, counts_[i]).elements();
-      bytes += route_.parcels[i].receivers * (counts_[i] * size_of(DType::i64) + values * size_of(from_.stored_dtype()));
+      bytes +=
+          route_.parcels[i].receivers * (counts_[i] * size_of(DType::i64) + values * size_of(from_.stored_dtype()));
     }
     std::vector<Entries> received;
     for (const SparseRoute::Delivery& delivery : route_.deliveries) {
@@ -101,7 +102,8 @@ class SparseTransfer {
       return parcels_[delivery.parcels[0]];
     }
     const DType dtype = from_.stored_dtype();
-    Entries room{remote(target.device, DType::i64, {total}), remote(target.device, dtype, values_shape(target.box, total))};
+    Entries room{remote(target.device, DType::i64, {total}),
+                 remote(target.device, dtype, values_shape(target.box, total))};
     if (target.buffer >= 0) {
       Workbench& bench = batch_.bench(stage_.holders[target.buffer]);
       room = {bench.allocate(DType::i64, {total}), bench.allocate(dtype, room.values.shape())};

@@ -37,7 +37,9 @@ class MemoryCounters {
     while (peak < now && !count.peak.compare_exchange_weak(peak, now, std::memory_order_relaxed)) {
     }
   }
-  void release(DeviceId device, std::int64_t bytes) { counts_[device].held.fetch_sub(bytes, std::memory_order_relaxed); }
+  void release(DeviceId device, std::int64_t bytes) {
+    counts_[device].held.fetch_sub(bytes, std::memory_order_relaxed);
+  }
   void reset_peaks() {
     for (Count& count : counts_) count.peak = count.held.load();
   }

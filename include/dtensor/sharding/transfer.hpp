@@ -67,7 +67,7 @@ class Transfer {
   AxisList reduced_;
   AxisList zeroed_;
   AxisList sharers_;
-  AxisList even_sharers_;           // The sharers that divide a box evenly.
+  AxisList even_sharers_;          // The sharers that divide a box evenly.
   SmallVector<int> aligned_dims_;  // Along these, the other sharers each take the block that they hold.
 };
 

@@ -21,7 +21,8 @@ struct XlaSharding {
   /// Takes device lists in full or in iota form, and skips comments and metadata. Throws Error for malformed text, a
   /// repeated device, or more than `max_devices`.
   static XlaSharding parse(std::string_view text);
-  /// A layout that splits nothing is "{replicated}", or maximal if its mesh has no axes. Throws Error for partial values.
+  /// A layout that splits nothing is "{replicated}", or maximal if its mesh has no axes. Throws Error for partial
+  /// values.
   static XlaSharding from(const Layout& layout);
 
   /// The layout with the same boxes, on a new mesh with an axis "d0", "d1", ... for each dimension that is split and

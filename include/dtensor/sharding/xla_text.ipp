@@ -34,10 +34,12 @@ inline std::vector<DeviceId> strided_ids(const Shape& sizes, const Shape& stride
 inline void check(const XlaSharding& sharding) {
   const int count = device_count(sharding.tiles);
   if (std::ssize(sharding.devices) != count) {
-    throw Error("XLA sharding: the tiles {} need {} devices, but {} are given.", sharding.tiles, count, sharding.devices.size());
+    throw Error("XLA sharding: the tiles {} need {} devices, but {} are given.", sharding.tiles, count,
+                sharding.devices.size());
   }
   if (sharding.subgroups.size() > sharding.tiles.size()) {
-    throw Error("XLA sharding: the tiles {} have too few sizes for {} subgroups.", sharding.tiles, sharding.subgroups.size());
+    throw Error("XLA sharding: the tiles {} have too few sizes for {} subgroups.", sharding.tiles,
+                sharding.subgroups.size());
   }
   std::vector<DeviceId> sorted = sharding.devices;
   std::sort(sorted.begin(), sorted.end());
@@ -218,7 +220,8 @@ DTENSOR_INLINE XlaSharding XlaSharding::parse(std::string_view text) { return de
 DTENSOR_INLINE XlaSharding XlaSharding::from(const Layout& layout) {
   const Mesh& mesh = layout.mesh();
   if (layout.is_partial()) {
-    throw Error(ErrorCode::unsupported, "XLA sharding: layout [{}] has partial values. Combine them with relayout first.", layout);
+    throw Error(ErrorCode::unsupported,
+                "XLA sharding: layout [{}] has partial values. Combine them with relayout first.", layout);
   }
   if (mesh.rank() == 0) return {.kind = Kind::maximal, .devices = mesh.devices()};
   if (layout.is_replicated()) return {};
@@ -232,7 +235,8 @@ DTENSOR_INLINE XlaSharding XlaSharding::from(const Layout& layout) {
     sharding.tiles.push_back(replicas);
     sharding.subgroups = {Kind::replicated};
   }
-  for (const int axis : detail::AxisList::of((detail::axis_bit(mesh.rank()) - 1) & ~order.mask())) order.push_back(axis);
+  for (const int axis : detail::AxisList::of((detail::axis_bit(mesh.rank()) - 1) & ~order.mask()))
+    order.push_back(axis);
   for (int i = 0; i < mesh.size(); ++i) sharding.devices.push_back(mesh.devices()[order.moved_to(mesh, 0, i)]);
   return sharding;
 }
@@ -267,7 +271,8 @@ DTENSOR_INLINE Layout XlaSharding::to_layout(int rank, const Mesh& mesh) const {
   const auto refuse = [&] {
     return Error(ErrorCode::unsupported,
                  "XLA sharding: no layout on mesh {{{}}} places the tiles as it does. Pass a device count in place of "
-                 "the mesh, to get one that fits.", mesh);
+                 "the mesh, to get one that fits.",
+                 mesh);
   };
   const auto is_in_mesh = [&](DeviceId device) { return mesh.contains(device); };
   if (own.mesh().size() != mesh.size() || !std::all_of(devices.begin(), devices.end(), is_in_mesh)) throw refuse();
@@ -310,7 +315,8 @@ DTENSOR_INLINE std::string to_string(const XlaSharding& sharding) {
   if (sharding.kind != Kind::tiled) return fmt::format("{{{}}}", sharding.kind);
   std::string text = fmt::format("{{devices={}{}", sharding.tiles, detail::xla::devices_text(sharding.devices));
   if (sharding.subgroups == std::vector{Kind::replicated}) return text + " last_tile_dim_replicate}";
-  if (!sharding.subgroups.empty()) text += fmt::format(" last_tile_dims={{{}}}", detail::join(sharding.subgroups, ", "));
+  if (!sharding.subgroups.empty())
+    text += fmt::format(" last_tile_dims={{{}}}", detail::join(sharding.subgroups, ", "));
   return text + "}";
 }
 

@@ -185,7 +185,7 @@ DTENSOR_INLINE Fingerprint call_key(FunctionState& function, const CallInputs& i
 }
 
 DTENSOR_INLINE CallResult run_body(const FunctionState& function, FunctionBody body, std::span<const AnyTensor> tensors,
-                           std::span<const AnyVariable> variables) {
+                                   std::span<const AnyVariable> variables) {
   CallResult result = body(tensors, variables);
   const std::vector<std::optional<Layout>>& layouts = function.options.output_layouts;
   if (!layouts.empty() && layouts.size() != result.tensors.size()) {

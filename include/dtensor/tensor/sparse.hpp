@@ -61,11 +61,12 @@ class SparseTensorWithLayout : public detail::AnyTensor {
   explicit SparseTensorWithLayout(Any tensor) : AnyTensor(std::move(tensor)) {}
 
   /// From integer `indices` [entries, rank] and `values` [entries], in any order; repeats add up. With fewer columns of
-  /// indices, `values` is [entries, the other dimensions...]. Throws Error if the shapes do not fit together, or an index
-  /// is out of range.
+  /// indices, `values` is [entries, the other dimensions...]. Throws Error if the shapes do not fit together, or an
+  /// index is out of range.
   static SparseTensorWithLayout from_coo(const Runtime<B>& runtime, const HostTensor& indices, const HostTensor& values,
                                          const Shape& shape, const Layout& layout) {
-    return SparseTensorWithLayout(detail::sparse_from_coo("from_coo", engine_of(runtime), {indices, values, shape}, layout));
+    return SparseTensorWithLayout(
+        detail::sparse_from_coo("from_coo", engine_of(runtime), {indices, values, shape}, layout));
   }
 
   /// A matrix whose row i has the `columns` and `values` from `row_offsets[i]` up to `row_offsets[i + 1]`. Throws Error
@@ -73,7 +74,8 @@ class SparseTensorWithLayout : public detail::AnyTensor {
   static SparseTensorWithLayout from_csr(const Runtime<B>& runtime, const HostTensor& row_offsets,
                                          const HostTensor& columns, const HostTensor& values, const Shape& shape,
                                          const Layout& layout) {
-    return SparseTensorWithLayout(detail::sparse_from_csr(engine_of(runtime), row_offsets, columns, values, shape, layout));
+    return SparseTensorWithLayout(
+        detail::sparse_from_csr(engine_of(runtime), row_offsets, columns, values, shape, layout));
   }
 
   /// The elements of `x` that are not zero, in its layout. Throws Error for rank 0.
@@ -84,8 +86,8 @@ class SparseTensorWithLayout : public detail::AnyTensor {
   [[nodiscard]] Runtime<B> runtime() const { return Runtime<B>(engine_of(*this)); }
 };
 
-/// The sparse tensor whose shards are `parts`, one for each position of the mesh, with indices that count from the start
-/// of the shard. Throws Error as `pack` of dense parts and `from_coo` do.
+/// The sparse tensor whose shards are `parts`, one for each position of the mesh, with indices that count from the
+/// start of the shard. Throws Error as `pack` of dense parts and `from_coo` do.
 template <Backend B, std::same_as<HostSparseTensor> Part>
 SparseTensorWithLayout<B> pack(const Runtime<B>& runtime, const std::vector<Part>& parts, const Layout& layout) {
   return SparseTensorWithLayout<B>(detail::sparse_pack(engine_of(runtime), parts, layout));

@@ -89,7 +89,8 @@ class HostEntries {
  private:
   [[nodiscard]] std::vector<std::byte> values_in(const Box& part, std::span<const std::int64_t> chosen) const {
     Box block;
-    for (int dim = sparse_rank(); dim < origin_.rank(); ++dim) block.push_back({origin_[dim], origin_[dim] + host_.shape[dim]});
+    for (int dim = sparse_rank(); dim < origin_.rank(); ++dim)
+      block.push_back({origin_[dim], origin_[dim] + host_.shape[dim]});
     const std::int64_t element = size_of(host_.values.dtype());
     const std::int64_t from_bytes = block.elements() * element;
     const std::int64_t to_bytes = part.elements() * element;
@@ -117,7 +118,8 @@ inline AnyTensor make_sparse(const char* op, const EnginePtr& engine, const Type
   const Holders holders = holders_of(type->tiling.mesh, *type->sharing);
   Batch batch(*engine, op);
   std::vector<Pending> pending;
-  for (const int position : type->sharing->local_leaders()) pending.push_back(upload(batch, holders[pending.size()], position));
+  for (const int position : type->sharing->local_leaders())
+    pending.push_back(upload(batch, holders[pending.size()], position));
   std::vector<Entries> entries = batch.finish(pending);
   for (std::size_t i = 0; i < entries.size(); ++i) {
     entries[i].values = batch.bench(holders[i]).packed(entries[i].values, type->tiling.stored(type->stored.dtype));
@@ -136,7 +138,8 @@ DTENSOR_INLINE AnyTensor sparse_from_coo(const char* op, const EnginePtr& engine
   const Shape block = tiling.box_at(0).shape();
   const auto block_of_index = [&](const auto& index_along) {
     std::int64_t number = 0;
-    for (int dim = 0; dim < entries.sparse_rank(); ++dim) number = number * host.shape[dim] + index_along(dim) / block[dim];
+    for (int dim = 0; dim < entries.sparse_rank(); ++dim)
+      number = number * host.shape[dim] + index_along(dim) / block[dim];
     return number;
   };
   std::unordered_map<std::int64_t, std::vector<std::int64_t>> by_block;
@@ -161,7 +164,8 @@ inline HostTensor csr_indices(const HostTensor& row_offsets, const HostTensor& c
   const HostValues<std::int64_t> column_of = integers_of(columns, "columns", 1);
   const std::int64_t count = std::ssize(column_of);
   if (shape.rank() != 2 || offsets.empty() || std::ssize(offsets) - 1 != shape[0]) {
-    throw Error("{} row offsets were given for shape {}. A matrix needs one more than it has rows.", offsets.size(), shape);
+    throw Error("{} row offsets were given for shape {}. A matrix needs one more than it has rows.", offsets.size(),
+                shape);
   }
   if (offsets[0] != 0 || offsets[shape[0]] != count || !std::is_sorted(offsets.begin(), offsets.end())) {
     throw Error("row_offsets {} must rise from 0 to the number of columns given, {}.", row_offsets, count);
@@ -169,13 +173,15 @@ inline HostTensor csr_indices(const HostTensor& row_offsets, const HostTensor& c
   std::vector<std::int64_t> indices;
   indices.reserve(2 * count);
   for (std::int64_t row = 0; row < shape[0]; ++row) {
-    for (std::int64_t entry = offsets[row]; entry < offsets[row + 1]; ++entry) indices.insert(indices.end(), {row, column_of[entry]});
+    for (std::int64_t entry = offsets[row]; entry < offsets[row + 1]; ++entry)
+      indices.insert(indices.end(), {row, column_of[entry]});
   }
   return {{count, 2}, std::move(indices)};
 }
 
-DTENSOR_INLINE AnyTensor sparse_from_csr(const EnginePtr& engine, const HostTensor& row_offsets, const HostTensor& columns,
-                                         const HostTensor& values, const Shape& shape, const Layout& layout) try {
+DTENSOR_INLINE AnyTensor sparse_from_csr(const EnginePtr& engine, const HostTensor& row_offsets,
+                                         const HostTensor& columns, const HostTensor& values, const Shape& shape,
+                                         const Layout& layout) try {
   return sparse_from_coo("from_csr", engine, {csr_indices(row_offsets, columns, shape), values, shape}, layout);
 } catch (...) {
   rethrow_from_op("from_csr");
@@ -203,18 +209,20 @@ DTENSOR_INLINE AnyTensor sparse_pack(const EnginePtr& engine, std::span<const Ho
     const int replica = AxisList::of(tiling.replica_axes()).moved_to(tiling.mesh, position, 0);
     const int first = AxisList::of(alike).moved_to(tiling.mesh, position, 0);
     if (entries[position].sparse_rank() != indexed) {
-      throw Error("the parts mix indices {} and {}. Give them as many columns each.", parts[0].indices.shape(), part.indices.shape());
+      throw Error("the parts mix indices {} and {}. Give them as many columns each.", parts[0].indices.shape(),
+                  part.indices.shape());
     }
     if (replica != position && part != parts[replica]) {
-      throw Error("parts {} and {} are replicas under {}, but differ. Make them equal, or split or sum along that axis.",
-                  replica, position, describe(layout));
+      throw Error(
+          "parts {} and {} are replicas under {}, but differ. Make them equal, or split or sum along that axis.",
+          replica, position, describe(layout));
     }
     if (first != position && part.shape.elements() != 0 && part.indices != parts[first].indices) {
       throw Error("parts {} and {} hold the same entries under {}, but their indices differ. Make them equal.", first,
                   position, describe(layout));
     }
   }
-  const TypePtr type = engine->type_of({types[0].dtype, shape, layout, {}, indexed});
+  const TypePtr type = engine->type_of({parts[0].values.dtype(), shape, layout, {}, indexed});
   return make_sparse("pack", engine, type, [&](Batch& batch, std::span<const DeviceId> holders, int position) {
     std::vector<std::int64_t> all(entries[position].count());
     std::iota(all.begin(), all.end(), 0);
@@ -276,7 +284,8 @@ inline std::map<int, KeyedValues> read_distinct_entries(const char* op, const An
   const Tiling& tiling = state.type->tiling;
   const Sharing& sharing = *state.type->sharing;
   if (std::ssize(sharing.local_positions()) != tiling.mesh.size()) {
-    throw Error(ErrorCode::failed_precondition, "{}: not all of {} is in this process. Use local_shards.", op, to_string(x));
+    throw Error(ErrorCode::failed_precondition, "{}: not all of {} is in this process. Use local_shards.", op,
+                to_string(x));
   }
   state.engine->devices().synchronize();
   std::map<int, KeyedValues> shards;

@@ -19,17 +19,21 @@ inline bool is_dense(const StridedArray& array, const Shape& shape, const Memory
 inline MemoryOrder nearest_order(const StridedArray& array) {
   if (is_dense(array, array.shape, {})) return {};
   Shape dims = iota_shape(array.shape.rank());
-  std::sort(dims.begin(), dims.end(),
-            [&](std::int64_t a, std::int64_t b) { return std::pair(array.strides[a], b) > std::pair(array.strides[b], a); });
+  std::sort(dims.begin(), dims.end(), [&](std::int64_t a, std::int64_t b) {
+    return std::pair(array.strides[a], b) > std::pair(array.strides[b], a);
+  });
   return MemoryOrder(dims);
 }
 
 inline const std::byte* start_of(const StridedArray& array, const Box& box) {
-  return box.empty() ? nullptr : array.data + offset_in(Box::whole(array.shape), array.strides, box) * size_of(array.dtype);
+  return box.empty() ? nullptr
+                     : array.data + offset_in(Box::whole(array.shape), array.strides, box) * size_of(array.dtype);
 }
 
-inline void copy_box(const StridedArray& array, const Box& box, std::span<std::byte> to, const MemoryOrder& order = {}) {
-  copy_strided(box.shape(), size_of(array.dtype), start_of(array, box), array.strides, to.data(), order.strides(box.shape()));
+inline void copy_box(const StridedArray& array, const Box& box, std::span<std::byte> to,
+                     const MemoryOrder& order = {}) {
+  copy_strided(box.shape(), size_of(array.dtype), start_of(array, box), array.strides, to.data(),
+               order.strides(box.shape()));
 }
 
 inline StridedArray in_order(const StridedArray& array, const MemoryOrder& order) {
@@ -96,7 +100,8 @@ DTENSOR_INLINE StridedArray shard_array(const char* op, const AnyTensor& x, Devi
   const TensorType& type = *state.type;
   const std::optional<int> position = x.mesh().position_of(device);
   if (!position || !state.engine->topology().local[device]) {
-    throw Error("{}: {} has no shard on device {} in this process. Name a local device of its mesh.", op, to_string(x), device);
+    throw Error("{}: {} has no shard on device {} in this process. Name a local device of its mesh.", op, to_string(x),
+                device);
   }
   state.engine->devices().synchronize();
   const Shape shape = type.tiling.box_at(*position).shape();

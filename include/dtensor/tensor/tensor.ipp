@@ -1,6 +1,6 @@
 #pragma once
-#include <dtensor/tensor/sparse.hpp>
 #include <dtensor/tensor/data.hpp>
+#include <dtensor/tensor/sparse.hpp>
 #include <dtensor/tensor/trace.hpp>
 
 namespace dtensor::detail {
@@ -69,7 +69,8 @@ DTENSOR_INLINE const TensorState& stored_state(const char* op, const AnyTensor& 
 
 DTENSOR_INLINE const AnyTensor& require_dense(const char* op, const AnyTensor& tensor) {
   if (tensor.sparse_rank() == 0) return tensor;
-  throw Error(ErrorCode::unsupported, "{}: needs a dense tensor, but got {}. Convert it with to_dense.", op, to_string(tensor));
+  throw Error(ErrorCode::unsupported, "{}: needs a dense tensor, but got {}. Convert it with to_dense.", op,
+              to_string(tensor));
 }
 
 DTENSOR_INLINE bool can_be_const(const ValueType& type) {
@@ -119,7 +120,8 @@ DTENSOR_INLINE std::string debug_string(const AnyTensor& tensor) {
   std::string text = to_string(tensor);
   if (!tensor.has_value() || !state_of(tensor).storage) return text;
   if (tensor.sparse_rank() > 0) {
-    for (const LocalSparseShard& shard : sparse_shards("debug_string", tensor, false)) text += "\n  " + to_string(shard);
+    for (const LocalSparseShard& shard : sparse_shards("debug_string", tensor, false))
+      text += "\n  " + to_string(shard);
     return text;
   }
   if (!tensor.memory_order().is_row_major()) text += fmt::format(", memory order {}", tensor.memory_order());

@@ -1,9 +1,9 @@
 // Trees: tensors and variables inside containers and users' structs.
 //
-// A tree is a dense or sparse tensor, a variable, or a vector, array, map, optional, pair, tuple or struct of trees. A struct is an
-// aggregate, or has a member `fields()` that returns `std::tie` of its fields. With a static array `field_names` its
-// fields go by those names in paths, and else by number. Whatever else a tree holds, such as a number, a string or a
-// layout, is part of its structure.
+// A tree is a dense or sparse tensor, a variable, or a vector, array, map, optional, pair, tuple or struct of trees. A
+// struct is an aggregate, or has a member `fields()` that returns `std::tie` of its fields. With a static array
+// `field_names` its fields go by those names in paths, and else by number. Whatever else a tree holds, such as a
+// number, a string or a layout, is part of its structure.
 #pragma once
 #include <dtensor/tensor/fields.hpp>
 #include <dtensor/tensor/resource.hpp>
@@ -170,7 +170,8 @@ Tree tree_map(const F& f, Tree tree, const Others&... others) {
   using Tensor = TensorWithLayout<B>;
   detail::AnyTensors leaves = detail::tensors_of(detail::walk_of(tree));
   [&](const auto&... more) {
-    for (std::size_t i = 0; i < leaves.size(); ++i) leaves[i] = f(Tensor(require_dense("tree_map", leaves[i])), Tensor(require_dense("tree_map", more[i]))...);
+    for (std::size_t i = 0; i < leaves.size(); ++i)
+      leaves[i] = f(Tensor(require_dense("tree_map", leaves[i])), Tensor(require_dense("tree_map", more[i]))...);
   }(detail::tensors_like("tree_map", detail::walk_of(tree), detail::walk_of(others))...);
   detail::replace_tensors(detail::walk_of(tree), leaves);
   return tree;
@@ -181,7 +182,8 @@ template <Backend B, class F, class Tree>
 Tree tree_map_with_path(const F& f, Tree tree) {
   detail::AnyTensors leaves;
   for (const detail::NamedLeaf& leaf : detail::named_leaves(detail::walk_of(tree))) {
-    if (!leaf.variable) leaves.push_back(f(leaf.path, TensorWithLayout<B>(require_dense("tree_map_with_path", leaf.tensor))));
+    if (!leaf.variable)
+      leaves.push_back(f(leaf.path, TensorWithLayout<B>(require_dense("tree_map_with_path", leaf.tensor))));
   }
   detail::replace_tensors(detail::walk_of(tree), leaves);
   return tree;

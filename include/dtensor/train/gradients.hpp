@@ -17,15 +17,15 @@ AnyTensors cast_floats(AnyTensors tensors, DType dtype, Site site);
 
 }  // namespace detail
 
-/// The norm of all the floats in `tree` as one vector, in which a replica counts once. It has rank 0, is f32 or f64, and
-/// lies on the mesh of the first of them. Throws Error if there are none.
+/// The norm of all the floats in `tree` as one vector, in which a replica counts once. It has rank 0, is f32 or f64,
+/// and lies on the mesh of the first of them. Throws Error if there are none.
 template <Backend B, class Tree>
 TensorWithLayout<B> global_norm(const Tree& tree, GlobalNormOptions options = {}, detail::Site site = {}) {
   return TensorWithLayout<B>(detail::global_norm(detail::tensors_of(detail::walk_of(tree)), options.ord, site));
 }
 
-/// `gradients`, scaled down if need be so that their `global_norm` is at most `max_norm`, which is a number or a tensor of
-/// rank 0. A NaN among them makes all NaN. Throws Error for a number that is negative or NaN.
+/// `gradients`, scaled down if need be so that their `global_norm` is at most `max_norm`, which is a number or a tensor
+/// of rank 0. A NaN among them makes all NaN. Throws Error for a number that is negative or NaN.
 template <class Tree>
 Tree clip_by_global_norm(const Tree& gradients, detail::Operand max_norm, GlobalNormOptions options = {},
                          detail::Site site = {}) {

@@ -28,7 +28,8 @@ inline Value norm_of_all(ValueSpan values, double ord) {
     const Value powers = ord == 2 || ord == 1 || largest ? sizes : build::pow(sizes, build::number(x, ord));
     const bool adds = !largest || x.shape().elements() == 0;
     NormTerms term{x.graph().mesh(x.id()), {}, adds ? build::sum(powers, all_axes) : build::max(powers, all_axes)};
-    if (const std::optional<Layout> layout = known_layout(value)) term.axes = Tiling::of(*layout, x.shape()).split_axes();
+    if (const std::optional<Layout> layout = known_layout(value))
+      term.axes = Tiling::of(*layout, x.shape()).split_axes();
     const auto alike = [&](const NormTerms& group) { return group.mesh == term.mesh && group.axes == term.axes; };
     if (const auto group = std::find_if(groups.begin(), groups.end(), alike); group != groups.end()) {
       group->total = combine(group->total, term.total);

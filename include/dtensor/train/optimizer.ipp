@@ -37,14 +37,16 @@ inline AnyVariable variable_of_zeros(const EnginePtr& engine, const Shape& shape
   const auto zeros = [](const Layout& place, DType type, const Shape& sizes, Value zero) {
     return build::relayout(build::filled(type, sizes, zero), place);
   };
-  return variable_holding(apply<AnyTensor>({"optimizer_slot", {}, &engine}, zeros, layout, dtype, shape, Operand(false)));
+  return variable_holding(
+      apply<AnyTensor>({"optimizer_slot", {}, &engine}, zeros, layout, dtype, shape, Operand(false)));
 }
 
 DTENSOR_INLINE std::vector<AnyOptimizer::Entry> AnyOptimizer::make_entries(TreeWalk parameters, const UpdateRule& rule,
                                                                            const OptimizerOptions& options) {
   require_valid("Optimizer", rule);
   if (current_trace() != nullptr) {
-    throw Error(ErrorCode::failed_precondition, "Optimizer: a function is being traced. Make it outside, and capture it.");
+    throw Error(ErrorCode::failed_precondition,
+                "Optimizer: a function is being traced. Make it outside, and capture it.");
   }
   std::vector<Entry> entries;
   std::set<const VariableState*> seen;
@@ -92,12 +94,14 @@ DTENSOR_INLINE void hollow_out(TreeWalk tree) {
   replace_tensors(tree, AnyTensors(tensors.size(), make_handle({})));
 }
 
-DTENSOR_INLINE void AnyOptimizer::apply(const std::vector<NamedLeaf>& gradients, Operand learning_rate, Site site) const {
+DTENSOR_INLINE void AnyOptimizer::apply(const std::vector<NamedLeaf>& gradients, Operand learning_rate,
+                                        Site site) const {
   const AnyTensor* rate = learning_rate.tensor;
   if (rate != nullptr && rate->rank() != 0) {
     throw Error("update: the learning rate has shape {}. Pass a number or a tensor of rank 0.", rate->shape());
   }
-  if (const auto number = learning_rate.number.as<double>(); rate == nullptr && !(std::isfinite(number) && number >= 0)) {
+  if (const auto number = learning_rate.number.as<double>();
+      rate == nullptr && !(std::isfinite(number) && number >= 0)) {
     throw Error("update: the learning rate is {}, but must be finite and not negative.", number);
   }
   if (gradients.size() != entries_.size()) {
@@ -139,12 +143,9 @@ DTENSOR_INLINE void AnyOptimizer::trace_update(std::span<const AnyTensor> operan
     const Entry& entry = entries_[i];
     if (!is_float(read(entry.parameter).dtype())) continue;
     const Layout layout = (entry.slots.empty() ? entry.parameter : entry.slots[0]).layout().partial({});
-    UpdateOperands update{build::relayout(read(entry.parameter), layout),
-                          build::copy_to_mesh(values[i], layout),
-                          {},
-                          build::move_to_mesh(values.back(), layout.mesh()),
-                          build::move_to_mesh(count, layout.mesh()),
-                          entry.decays};
+    UpdateOperands update{
+        build::relayout(read(entry.parameter), layout),    build::copy_to_mesh(values[i], layout),    {},
+        build::move_to_mesh(values.back(), layout.mesh()), build::move_to_mesh(count, layout.mesh()), entry.decays};
     for (const AnyVariable& slot : entry.slots) update.slots.push_back(read(slot));
     const Values results = apply_rule(rule_, update);
     for (std::size_t slot = 0; slot < entry.slots.size(); ++slot) {

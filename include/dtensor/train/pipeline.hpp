@@ -22,7 +22,8 @@ struct PipelineOptions {
 
 namespace detail {
 
-/// Runs a stage on these parameters and this microbatch's tensors. Returns the next stage's, or after the last the loss.
+/// Runs a stage on these parameters and this microbatch's tensors. Returns the next stage's, or after the last the
+/// loss.
 using StageFunction = FunctionRef<AnyTensors(int stage, int microbatch, std::span<const AnyTensor> parameters,
                                              std::span<const AnyTensor> inputs)>;
 
@@ -40,22 +41,23 @@ Differentiated run_pipeline(const Pipeline& pipeline, const AnyTensors& paramete
 
 template <class Stage, class Loss>
 auto pipeline_function(Pipeline pipeline, Stage stage, Loss loss) {
-  return [pipeline = std::move(pipeline), stage = std::move(stage), loss = std::move(loss)]<class Parameters, class Batch>(
-             const Parameters& parameters, std::vector<Batch> batches) {
-    using Tensor = ResultOf<Loss, Parameters, Batch>;
-    static_assert(std::is_base_of_v<AnyTensor, Tensor>, "The loss function must return one tensor.");
-    const auto run_stage = [&](int index, int microbatch, std::span<const AnyTensor> weights,
-                               std::span<const AnyTensor> inputs) {
-      const Parameters local = with_tensors(parameters, weights);
-      Batch& batch = batches[microbatch];
-      batch = stage(local, index, with_tensors(batch, inputs));
-      return index + 1 < std::ssize(pipeline.stages) ? tensors_of(walk_of(batch)) : AnyTensors{loss(local, batch)};
-    };
-    std::vector<AnyTensors> inputs;
-    for (const Batch& batch : batches) inputs.push_back(tensors_of(walk_of(batch)));
-    const Differentiated found = run_pipeline(pipeline, tensors_of(walk_of(parameters)), inputs, run_stage);
-    return std::pair(Tensor(found.outputs[0]), with_tensors(parameters, found.gradients));
-  };
+  return
+      [pipeline = std::move(pipeline), stage = std::move(stage), loss = std::move(loss)]<class Parameters, class Batch>(
+          const Parameters& parameters, std::vector<Batch> batches) {
+        using Tensor = ResultOf<Loss, Parameters, Batch>;
+        static_assert(std::is_base_of_v<AnyTensor, Tensor>, "The loss function must return one tensor.");
+        const auto run_stage = [&](int index, int microbatch, std::span<const AnyTensor> weights,
+                                   std::span<const AnyTensor> inputs) {
+          const Parameters local = with_tensors(parameters, weights);
+          Batch& batch = batches[microbatch];
+          batch = stage(local, index, with_tensors(batch, inputs));
+          return index + 1 < std::ssize(pipeline.stages) ? tensors_of(walk_of(batch)) : AnyTensors{loss(local, batch)};
+        };
+        std::vector<AnyTensors> inputs;
+        for (const Batch& batch : batches) inputs.push_back(tensors_of(walk_of(batch)));
+        const Differentiated found = run_pipeline(pipeline, tensors_of(walk_of(parameters)), inputs, run_stage);
+        return std::pair(Tensor(found.outputs[0]), with_tensors(parameters, found.gradients));
+      };
 }
 
 }  // namespace detail
@@ -69,8 +71,8 @@ auto accumulated_value_and_grad(Loss loss, detail::Site site = {}) {
   return detail::pipeline_function({.op = "accumulated_value_and_grad", .site = site}, unchanged, std::move(loss));
 }
 
-/// The same, for a model in stages that work on different microbatches at once. A microbatch is a tree whose tensors are
-/// taken to each mesh of `stages` in turn, split by the axes of the same names. There `stage(parameters, index,
+/// The same, for a model in stages that work on different microbatches at once. A microbatch is a tree whose tensors
+/// are taken to each mesh of `stages` in turn, split by the axes of the same names. There `stage(parameters, index,
 /// microbatch)` returns it changed, perhaps with tensors that were default-constructed filled in, and after the last
 /// stage `loss(parameters, microbatch)` follows. Throws Error if there are no stages.
 template <class Stage, class Loss>

@@ -142,7 +142,8 @@ DTENSOR_INLINE Differentiated run_pipeline(const Pipeline& pipeline, const AnyTe
   const EnginePtr& engine = engine_of_primals(pipeline.op, parameters);
   for (const Mesh& mesh : pipeline.stages) engine->require_devices(mesh);
   TransformScope scope(engine);
-  const AnyTensors all = scope.finish(PipelineTracer(pipeline, scope.trace(), parameters, microbatches, run_stage).run());
+  const AnyTensors all =
+      scope.finish(PipelineTracer(pipeline, scope.trace(), parameters, microbatches, run_stage).run());
   return {{all[0]}, {all.begin() + 1, all.end()}};
 }
 

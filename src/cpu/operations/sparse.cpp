@@ -56,7 +56,8 @@ class SparseOperation final : public Operation {
     const Index element = size_of(output_.dtype);
     const Index together = output_.strides[0] == output_.shape[1] ? last - first : 1;
     for (Index row = first; row < last; row += together) {
-      std::fill_n(frame.address(output_) + row * output_.strides[0] * element, together * output_.shape[1] * element, std::byte{0});
+      std::fill_n(frame.address(output_) + row * output_.strides[0] * element, together * output_.shape[1] * element,
+                  std::byte{0});
     }
   }
 
@@ -76,7 +77,8 @@ class SparseOperation final : public Operation {
         const Index row = keys[first + i] / width;
         const Index start = row * width;
         const bool is_in_block = i < count;
-        for (; i < known && keys[first + i] - start < width; ++i) offsets[i] = (keys[first + i] - start - column_origin) * column_stride;
+        for (; i < known && keys[first + i] - start < width; ++i)
+          offsets[i] = (keys[first + i] - start - column_origin) * column_stride;
         if (is_in_block) rows[row_count++] = {(row - by_row_.origin[0]) * by_row_.strides[0], std::min(i, count)};
       }
       std::fill(offsets + known, offsets + count + sparse_lookahead, 0);

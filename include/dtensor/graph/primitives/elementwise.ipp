@@ -1,9 +1,9 @@
 #pragma once
-#include <dtensor/graph/primitives/sparse.hpp>
 #include <dtensor/graph/graph.hpp>
 #include <dtensor/graph/primitives/elementwise.hpp>
 #include <dtensor/graph/primitives/reduce.hpp>
 #include <dtensor/graph/primitives/shape.hpp>
+#include <dtensor/graph/primitives/sparse.hpp>
 
 namespace dtensor::detail {
 

@@ -23,7 +23,9 @@ struct LookupOptions {
   std::optional<std::int64_t> padding_id{};
 
   friend bool operator==(const LookupOptions&, const LookupOptions&) = default;
-  friend void hash_into(detail::Hasher& hasher, const LookupOptions& options) { hasher.add(options.pooling, options.padding_id); }
+  friend void hash_into(detail::Hasher& hasher, const LookupOptions& options) {
+    hasher.add(options.pooling, options.padding_id);
+  }
 };
 
 namespace detail::build {

@@ -13,7 +13,8 @@ namespace dtensor::detail {
 /// Ids [bags, length], of which negative ones are left out, to the sparse matrix of how often each bag has each id:
 /// [bags, rows], or if `by_id`, [rows, bags].
 struct CountIds final : SparsePrimitive {
-  CountIds(std::int64_t table_rows, DType counts, bool transposed) : rows(table_rows), dtype(counts), by_id(transposed) {}
+  CountIds(std::int64_t table_rows, DType counts, bool transposed)
+      : rows(table_rows), dtype(counts), by_id(transposed) {}
 
   [[nodiscard]] std::string_view name() const override { return "count_ids"; }
   void hash(Hasher& hasher) const override { hasher.add(rows, dtype, by_id); }

@@ -1,10 +1,10 @@
 #pragma once
-#include <dtensor/graph/primitives/sparse.hpp>
 #include <cmath>
 #include <dtensor/graph/graph.hpp>
 #include <dtensor/graph/primitives/elementwise.hpp>
 #include <dtensor/graph/primitives/reduce.hpp>
 #include <dtensor/graph/primitives/shape.hpp>
+#include <dtensor/graph/primitives/sparse.hpp>
 #include <dtensor/graph/views.hpp>
 
 namespace dtensor::detail {

@@ -31,7 +31,10 @@ class ShardAt final : public ViewPrimitive, public Pinned {
 class AllShards final : public IdentityPrimitive {
  public:
   AllShards(Tiling with_halos, AxisMask idle)
-      : IdentityPrimitive(with_halos.mesh.size()), with_halos_(std::move(with_halos)), owned_(with_halos_.settled()), idle_(idle) {}
+      : IdentityPrimitive(with_halos.mesh.size()),
+        with_halos_(std::move(with_halos)),
+        owned_(with_halos_.settled()),
+        idle_(idle) {}
 
   [[nodiscard]] std::string_view name() const override { return "shards"; }
   [[nodiscard]] bool mergeable() const override { return false; }
@@ -134,7 +137,8 @@ DTENSOR_INLINE Values take_shards(Value x, const Layout& layout, const Shape& ha
   if (!halo.empty()) graph.origin.op = "halo";
   Values operands;
   for (int position = 0; position < layout.mesh().size(); ++position) {
-    operands.push_back(emit(ShardAt(tiling, position), {stop_gradient(x)}, {.mesh = device_mesh(layout.mesh(), position)}));
+    operands.push_back(
+        emit(ShardAt(tiling, position), {stop_gradient(x)}, {.mesh = device_mesh(layout.mesh(), position)}));
   }
   graph.origin.op = op;
   operands.push_back(x);
@@ -143,7 +147,9 @@ DTENSOR_INLINE Values take_shards(Value x, const Layout& layout, const Shape& ha
 
 DTENSOR_INLINE Value complete_halo(Value shard, const Box& box, const Shape& shape, const Shape& halo) {
   for (int dim = 0; dim < halo.rank(); ++dim) {
-    const auto missing = [&](std::int64_t room) { return halo[dim] - (box[dim].size() == 0 ? 0 : std::min(halo[dim], room)); };
+    const auto missing = [&](std::int64_t room) {
+      return halo[dim] - (box[dim].size() == 0 ? 0 : std::min(halo[dim], room));
+    };
     shard = pad_axis(shard, dim, missing(box[dim].start), missing(shape[dim] - box[dim].stop));
   }
   return shard;

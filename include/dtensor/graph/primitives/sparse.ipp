@@ -42,8 +42,8 @@ struct ProjectionPrimitive : SparsePrimitive {
     return weigh_coordinates(bench, full.keys, full.indexed(), weights, start);
   }
 
-  /// For each dimension of the projected value, the full one's that it is, or -1 for one of size 1. Those that come from
-  /// indexed dimensions come first.
+  /// For each dimension of the projected value, the full one's that it is, or -1 for one of size 1. Those that come
+  /// from indexed dimensions come first.
   Shape dims;
 };
 
@@ -165,7 +165,8 @@ struct PatternPrimitive : SparsePrimitive {
 struct SparseAdd final : PatternPrimitive {
   [[nodiscard]] std::string_view name() const override { return "sparse_add"; }
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
-    return {build::sample(call.operands[0], backward.gradients[0]), build::sample(call.operands[1], backward.gradients[0])};
+    return {build::sample(call.operands[0], backward.gradients[0]),
+            build::sample(call.operands[1], backward.gradients[0])};
   }
   [[nodiscard]] std::int64_t most_entries(std::span<const std::int64_t> operands, int /*addends*/) const override {
     return saturating_add(operands[0], operands[1]);
@@ -235,7 +236,8 @@ inline ValueId pattern_source(Value x) {
 
 inline void require_same_form(Value x, Value y) {
   if (x.shape() != y.shape()) {
-    throw Error("sparse tensors do not broadcast, and these have shapes {} and {}. Make them equal.", x.shape(), y.shape());
+    throw Error("sparse tensors do not broadcast, and these have shapes {} and {}. Make them equal.", x.shape(),
+                y.shape());
   }
   if (x.type().sparse_rank != y.type().sparse_rank) {
     throw Error("one sparse tensor indexes {} of its dimensions, and the other {}. Build both in one way.",
@@ -274,7 +276,8 @@ DTENSOR_INLINE Value sample(Value pattern, Value x) {
   }
   const int lead = pattern.rank() - x.rank();
   Shape dims;
-  for (int dim = 0; dim < x.rank(); ++dim) dims.push_back(x.shape()[dim] == pattern.shape()[dim + lead] ? dim + lead : -1);
+  for (int dim = 0; dim < x.rank(); ++dim)
+    dims.push_back(x.shape()[dim] == pattern.shape()[dim + lead] ? dim + lead : -1);
   return emit(Sample(dims), {pattern, x});
 }
 
@@ -305,7 +308,8 @@ DTENSOR_INLINE Value sparse_transpose(Value x, const Axes& axes) {
   for (const std::int64_t axis : perm) {
     dims.push_back(resolve_axis(axis, x.rank()));
     if (dims.rank() <= indexed && dims.back() >= indexed) {
-      throw Error("perm {} puts a dense dimension among the first {}, which are indexed. Keep those in front.", perm, indexed);
+      throw Error("perm {} puts a dense dimension among the first {}, which are indexed. Keep those in front.", perm,
+                  indexed);
     }
   }
   return dims == iota_shape(x.rank()) ? x : emit(Project(dims, true), {x});
@@ -332,8 +336,12 @@ DTENSOR_INLINE Value sparse_subtract(Value x, Value y) {
   return is_sparse(x) ? to_dense(x) - y : x - to_dense(y);
 }
 
-DTENSOR_INLINE Value sparse_maximum(Value x, Value y) { return maximum(sample(stop_gradient(sparse_union(x, y)), x), y); }
-DTENSOR_INLINE Value sparse_minimum(Value x, Value y) { return minimum(sample(stop_gradient(sparse_union(x, y)), x), y); }
+DTENSOR_INLINE Value sparse_maximum(Value x, Value y) {
+  return maximum(sample(stop_gradient(sparse_union(x, y)), x), y);
+}
+DTENSOR_INLINE Value sparse_minimum(Value x, Value y) {
+  return minimum(sample(stop_gradient(sparse_union(x, y)), x), y);
+}
 
 DTENSOR_INLINE Value sparse_multiply(Value x, Value y) {
   if (!is_sparse(x) || !is_sparse(y) || pattern_source(x) == pattern_source(y)) return x * y;

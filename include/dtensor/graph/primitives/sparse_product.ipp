@@ -30,8 +30,8 @@ inline void multiply_by_gathering(Workbench& bench, const backend::SparseContrac
   }
 }
 
-inline void multiply_entries(Workbench& bench, const backend::SparseContract& kernel, const Entries& matrix, Array dense,
-                             const Array& product) {
+inline void multiply_entries(Workbench& bench, const backend::SparseContract& kernel, const Entries& matrix,
+                             Array dense, const Array& product) {
   const DType dtype = matrix.values.dtype();
   const auto suits = [&] { return dense.dtype() == dtype && (dense.view.strides[1] == 1 || dense.shape()[1] == 1); };
   // Only if that costs no more than the product, so that a large table is never copied for a few rows.
@@ -125,7 +125,8 @@ struct SparseProduct final : SparsePrimitive {
     const Array rows = bench.indices(Formula(matrix.keys) / kernel.width, matrix.keys.length());
     const Runs runs(bench, rows);
     const auto finish = [&bench, kernel, matrix, rows, runs, dense = operands[1].values](std::int64_t count) {
-      Entries product{bench.allocate(DType::i64, {count}), bench.allocate(matrix.values.dtype(), {count, dense.shape()[1]})};
+      Entries product{bench.allocate(DType::i64, {count}),
+                      bench.allocate(matrix.values.dtype(), {count, dense.shape()[1]})};
       bench.scatter(rows, runs.numbers, product.keys.numbered_from(1), backend::Scatter::Mode::replace);
       const Formula renumbered = Formula(matrix.keys) + (Formula(runs.numbers) - rows) * kernel.width;
       multiply_entries(bench, kernel, {bench.indices(renumbered, rows.length()), matrix.values}, dense,
@@ -158,7 +159,8 @@ DTENSOR_INLINE Value sparse_matmul(Value x, Value y) {
   const bool is_vector = dense.rank() == 1;
   dense = astype(dense, promote(x.dtype(), y.dtype()));
   if (is_vector) return squeeze(sparse_product(matrix, expand_dims(dense, 1), {transposed}), 1);
-  return transposed ? reverse_axes(sparse_product(matrix, reverse_axes(dense), {true})) : sparse_product(matrix, dense, {});
+  return transposed ? reverse_axes(sparse_product(matrix, reverse_axes(dense), {true}))
+                    : sparse_product(matrix, dense, {});
 }
 
 }  // namespace build
