@@ -1,6 +1,7 @@
 #include "mpi/group.hpp"
 
 #include <numeric>
+#include <utility>
 
 #include "mpi/report.hpp"
 
