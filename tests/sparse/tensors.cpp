@@ -281,6 +281,6 @@ TEST_CASE("a matrix of ten million squared never becomes dense", "[sparse]") {
   });
   CHECK(cost.temporary_bytes < 200 * count);
   CHECK(cost.bytes_moved < 50 * count);
-  const Tensor ones = dt::ones(cpu, {side}, {mesh, "y"});
+  const Tensor ones = dt::ones(cpu, {side}, dt::Layout(mesh, "y"));
   CHECK(dt::to_host(dt::all(dt::matmul(a, ones) == dt::sum(a, {1}))).item<bool>());
 }
