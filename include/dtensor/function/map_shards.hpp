@@ -108,31 +108,32 @@ struct ShardMapping {
 AnyTensors map_code(const ShardMapping& mapping, ShardCode code);
 AnyTensors map_kernel(const ShardMapping& mapping, ShardKernel kernel);
 
-/// `arguments(shards)` makes the tuple of arguments that `fn` takes if it is tensor code.
+template <class F, class... Args>
+concept TensorCode = std::invocable<const F&, const Args&...> || std::invocable<const F&, const Args&..., const Shard&>;
+
+/// `arguments(shards)` makes the arguments that `fn` takes if it is tensor code.
+template <class F, class... Args>
+AnyTensors map_code_or_kernel(const F& fn, const ShardMapping& mapping,
+                              std::tuple<Args...> (*arguments)(std::span<const AnyTensor>)) {
+  if constexpr (TensorCode<F, Args...>) {
+    return map_code(mapping, [&](std::span<const AnyTensor> shards, [[maybe_unused]] const Shard& shard) {
+      const auto leaves = [](const auto& result) { return tensors_of(walk_of(result)); };
+      if constexpr (std::invocable<const F&, const Args&...>) {
+        return leaves(std::apply(fn, arguments(shards)));
+      } else {
+        return leaves(std::apply(fn, std::tuple_cat(arguments(shards), std::tie(shard))));
+      }
+    });
+  } else {
+    static_assert(std::invocable<const F&, const KernelShard&>,
+                  "map_shards needs a function of the inputs, then optionally a Shard; or one of a KernelShard.");
+    return map_kernel(mapping, fn);
+  }
+}
+
 template <class B, class F, class Arguments>
 std::vector<TensorWithLayout<B>> map_shards(const F& fn, const ShardMapping& mapping, const Arguments& arguments) {
-  const auto run = [&]<class... Args>(std::tuple<Args...>* /*types*/) {
-    constexpr bool is_plain = std::is_invocable_v<const F&, const Args&...>;
-    if constexpr (std::disjunction_v<std::bool_constant<is_plain>,
-                                     std::is_invocable<const F&, const Args&..., const Shard&>>) {
-      return map_code(mapping, [&](std::span<const AnyTensor> shards, [[maybe_unused]] const Shard& shard) {
-        const auto call = [&](const Args&... args) {
-          if constexpr (is_plain) {
-            return fn(args...);
-          } else {
-            return fn(args..., shard);
-          }
-        };
-        const auto result = std::apply(call, arguments(shards));
-        return tensors_of(walk_of(result));
-      });
-    } else {
-      static_assert(std::is_invocable_v<const F&, const KernelShard&>,
-                    "map_shards needs a function of the inputs, then optionally a Shard; or one of a KernelShard.");
-      return map_kernel(mapping, fn);
-    }
-  };
-  const AnyTensors results = run(static_cast<decltype(arguments({}))*>(nullptr));
+  const AnyTensors results = map_code_or_kernel(fn, mapping, +arguments);
   return std::vector<TensorWithLayout<B>>(results.begin(), results.end());
 }
 
@@ -143,8 +144,8 @@ std::vector<TensorWithLayout<B>> map_shards(const F& fn, const ShardMapping& map
 /// - Tensor code: `fn(a, b, ...)` or `fn(a, b, ..., shard)` returns a tensor or a tree. It is traced once for each
 ///   device, and has a gradient.
 /// - A kernel: `fn(const KernelShard&)` fills the outputs. It is copied, runs on several threads at once, and is
-/// skipped
-///   where all outputs are empty. What it throws reaches the caller as an Error. Its gradient needs `custom_gradient`.
+///   skipped where all outputs are empty. What it throws reaches the caller as an Error. Its gradient needs
+///   `custom_gradient`.
 ///
 /// Throws Error if the meshes differ, the results are not the shards of one tensor, or an output is replicated along an
 /// axis along which an input that it depends on varies.
