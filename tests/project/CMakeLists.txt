@@ -17,6 +17,17 @@ dtensor_strict(dtensor_user_file)
 dtensor_project_test(symbols -DNM=${CMAKE_NM} -DOBJECT=$<TARGET_OBJECTS:dtensor_user_file>
   -DLIBRARY=$<TARGET_FILE:dtensor_compiled>)
 
+# Adds a test that `name`.cpp does not compile, and that the compiler's output matches `message`.
+function(dtensor_refusal_test name message)
+  add_library(dtensor_${name} OBJECT EXCLUDE_FROM_ALL ${name}.cpp)
+  target_link_libraries(dtensor_${name} PRIVATE dtensor::dtensor)
+  set_target_properties(dtensor_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target dtensor_${name})
+  set_tests_properties(${name} PROPERTIES LABELS project RESOURCE_LOCK build PASS_REGULAR_EXPRESSION "${message}")
+endfunction()
+
+dtensor_refusal_test(plain_double "error: static[_ ]assert[^\n]*Static")
+
 if(DTENSOR_INSTALL)
   dtensor_project_test(installed -DLIBDIR=${CMAKE_INSTALL_LIBDIR} -DVERSION=${PROJECT_VERSION})
 endif()
@@ -35,4 +46,4 @@ endforeach()
 target_link_libraries(dtensor_samples PRIVATE dtensor::dtensor Eigen3::Eigen)
 target_compile_options(dtensor_samples PRIVATE -O0 -w)
 add_test(NAME samples COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target dtensor_samples)
-set_tests_properties(samples PROPERTIES LABELS project RUN_SERIAL ON)
+set_tests_properties(samples PROPERTIES LABELS project RESOURCE_LOCK build PROCESSORS 2)
