@@ -3,6 +3,7 @@ project(dtensor VERSION 0.1.0 DESCRIPTION "Sharded tensors for C++" LANGUAGES CX
 
 option(DTENSOR_BUILD_TESTS "Build the tests, dtensor-conformance and the programs that tests run" ${PROJECT_IS_TOP_LEVEL})
 option(DTENSOR_BUILD_EXAMPLES "Build the examples and dtensor-bench" ${PROJECT_IS_TOP_LEVEL})
+option(DTENSOR_BUILD_FUZZER "Build dtensor-fuzz, and instrument all code for it; needs Clang" OFF)
 option(DTENSOR_INSTALL "Add rules to install and package the library" ${PROJECT_IS_TOP_LEVEL})
 option(DTENSOR_USE_MPI "Build dtensor::mpi, if MPI is installed" ON)
 option(DTENSOR_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
@@ -23,6 +24,14 @@ include(cmake/targets.cmake)
 
 if(DTENSOR_USE_MPI)
   find_package(MPI 3.1 QUIET COMPONENTS CXX)
+endif()
+
+if(DTENSOR_BUILD_FUZZER)
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang OR NOT DTENSOR_BUILD_TESTS)
+    message(FATAL_ERROR "DTENSOR_BUILD_FUZZER needs DTENSOR_BUILD_TESTS, and Clang as CMAKE_CXX_COMPILER")
+  endif()
+  add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
 endif()
 
 add_subdirectory(src)

@@ -85,8 +85,21 @@ dtensor_test(train dtensor_examples)
 
 dtensor_test(io dtensor::dtensor nlohmann_json::nlohmann_json)
 add_dependencies(test_io dtensor_tool)
-target_compile_definitions(test_io PRIVATE DTENSOR_TOOL="$<TARGET_FILE:dtensor_tool>"
-                                           DTENSOR_KEPT_CHECKPOINTS="${CMAKE_CURRENT_SOURCE_DIR}/io/kept")
+target_include_directories(test_io PRIVATE ${PROJECT_SOURCE_DIR}/src)
+set(kept_checkpoints DTENSOR_KEPT_CHECKPOINTS="${CMAKE_CURRENT_SOURCE_DIR}/io/kept")
+target_compile_definitions(test_io PRIVATE DTENSOR_TOOL="$<TARGET_FILE:dtensor_tool>" ${kept_checkpoints})
+
+# Without DTENSOR_BUILD_FUZZER the source is only there for the linters.
+if(DTENSOR_BUILD_FUZZER)
+  add_executable(dtensor-fuzz fuzz/parsers.cpp)
+  target_link_options(dtensor-fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  add_library(dtensor-fuzz OBJECT EXCLUDE_FROM_ALL fuzz/parsers.cpp)
+endif()
+target_include_directories(dtensor-fuzz PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(dtensor-fuzz PRIVATE ${kept_checkpoints})
+target_link_libraries(dtensor-fuzz PRIVATE dtensor_io nlohmann_json::nlohmann_json)
+dtensor_strict(dtensor-fuzz)
 
 if(TARGET dtensor::mpi)
   target_compile_definitions(dtensor-conformance PRIVATE DTENSOR_CONFORMANCE_MPI)

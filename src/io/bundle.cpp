@@ -22,7 +22,7 @@ class DataFiles {
       throw_corrupt(file->path(), "it has {} bytes, too few to hold {} from byte {}", file->size(), entry.bytes,
                     entry.offset);
     }
-    std::shared_ptr<Extent>& extent = extents_[{entry.file, entry.offset, entry.bytes, entry.masked_crc}];
+    std::shared_ptr<Extent>& extent = extents_[{entry.file, entry.offset, entry.bytes}];
     if (!extent) (extent = std::make_shared<Extent>(file, entry.offset))->unchecked_crc = entry.masked_crc;
     return extent;
   }
@@ -32,7 +32,7 @@ class DataFiles {
   std::int64_t count_;
   std::mutex mutex_;
   std::map<std::int64_t, std::shared_ptr<const InputFile>> files_;
-  std::map<std::array<std::int64_t, 4>, std::shared_ptr<Extent>> extents_;
+  std::map<std::array<std::int64_t, 3>, std::shared_ptr<Extent>> extents_;
 };
 
 StoredTensor stored_tensor(const fs::path& path, const BundleIndex& index, const std::string& name,
@@ -178,7 +178,7 @@ void merge_index(BundleIndex& merged, const BundleIndex& part, const std::string
     if (earlier.slices.empty() || entry.slices.empty() || earlier.dtype != entry.dtype ||
         earlier.shape != entry.shape) {
       throw Error("tensor '{}' of '{}' repeats or contradicts an earlier bundle's. Merge only the parts of one save.",
-                  key.c_str() + (is_slice_key(key) ? 1 : 0), prefix);
+                  tensor_name_in(key), prefix);
     }
     earlier.slices.insert(earlier.slices.end(), entry.slices.begin(), entry.slices.end());
   }

@@ -71,6 +71,24 @@ std::string entry_bytes(const BundleEntry& entry) {
   return message;
 }
 
+/// Otherwise a small file could pass for a tensor of any size.
+void check_disjoint(const fs::path& file, const BundleIndex& index) {
+  std::vector<std::tuple<std::int64_t, std::int64_t, std::int64_t, std::string_view>> ranges;
+  for (const auto& [key, entry] : index.entries) {
+    if (entry.slices.empty() && entry.bytes > 0)
+      ranges.emplace_back(entry.file, entry.offset, entry.bytes, tensor_name_in(key));
+  }
+  std::sort(ranges.begin(), ranges.end());
+  for (std::size_t i = 1; i < ranges.size(); ++i) {
+    const auto& [earlier_file, earlier_offset, earlier_bytes, earlier_name] = ranges[i - 1];
+    const auto& [data_file, offset, bytes, name] = ranges[i];
+    if (data_file == earlier_file && offset - earlier_offset < earlier_bytes) {
+      throw_corrupt(file, "tensors '{}' and '{}' overlap at byte {} of data file {}", earlier_name, name, offset,
+                    data_file);
+    }
+  }
+}
+
 /// Big-endian two's complement in the fewest bytes, with as many top bits flipped, so that keys sort as numbers do.
 std::string ordered_number(std::int64_t value) {
   const auto magnitude = static_cast<std::uint64_t>(value < 0 ? ~value : value);
@@ -109,7 +127,7 @@ BundleIndex read_bundle_index(const fs::path& prefix) {
   });
   for (const auto& [key, message] : table) {
     const BundleEntry& entry = index.entries[key] = parse_entry(file, message);
-    const std::string_view name = key.c_str() + (is_slice_key(key) ? 1 : 0);
+    const std::string_view name = tensor_name_in(key);
     check_stored_shape(file, name, entry.shape);
     if (entry.slices.empty() &&
         (entry.file < 0 || entry.file >= index.file_count || entry.offset < 0 || entry.bytes < 0)) {
@@ -117,6 +135,7 @@ BundleIndex read_bundle_index(const fs::path& prefix) {
                     entry.file, index.file_count);
     }
   }
+  check_disjoint(file, index);
   return index;
 }
 

@@ -34,6 +34,8 @@ fs::path bundle_data_path(const fs::path& prefix, std::int64_t file, std::int64_
 
 std::string slice_key(const std::string& name, const BundleSlice& slice);
 inline bool is_slice_key(std::string_view key) { return key.starts_with('\0'); }
+/// For messages.
+inline std::string_view tensor_name_in(const std::string& key) { return key.c_str() + (is_slice_key(key) ? 1 : 0); }
 
 std::int64_t bundle_dtype(DType dtype);
 TensorInfo bundle_tensor_info(const std::string& name, const BundleEntry& entry);

@@ -23,7 +23,13 @@ Catalog open_file(const fs::path& path) {
                   path.native());
     }
   }
-  return open_safetensors(path);
+  if (name.ends_with(safetensors_suffix)) return open_safetensors(path);
+  if (const std::size_t data = name.rfind(".data-");
+      data != std::string::npos && name.find("-of-", data) != std::string::npos) {
+    return open_bundle(fs::path(path).replace_filename(path.filename().native().substr(0, data)));
+  }
+  return with_context([] { return "the name's ending is no known one, so the file was taken for safetensors"; },
+                      [&] { return open_safetensors(path); });
 }
 
 Catalog open_in_folder(const fs::path& folder) {

@@ -17,7 +17,14 @@ Box shifted(Box box, const Shape& by) {
 
 const io::StoredTensor& find_dense(const io::Catalog& catalog, std::string_view name) {
   const io::StoredTensor& stored = io::find_tensor(catalog, name);
-  if (stored.info.sparse_rank) throw Error("it is sparse. Load it with load_sparse.");
+  if (stored.info.sparse_rank) throw Error("it is sparse. Use load_sparse or read_sparse.");
+  return stored;
+}
+
+const io::StoredTensor& find_sparse(const io::Catalog& catalog, std::string_view name, const LoadOptions& options) {
+  const io::StoredTensor& stored = io::find_tensor(catalog, name);
+  if (!stored.info.sparse_rank) throw Error("it is dense. Use load or read.");
+  if (options.shape.value) throw Error("it is sparse, and cannot be viewed under another shape. Leave the shape out.");
   return stored;
 }
 
@@ -32,6 +39,10 @@ Destination destination_of(const detail::SavedLeaf& leaf, const TensorInfo& stor
   if (leaf.host) throw Error("the destination is a HostTensor, which has no layout. Use read.");
   if (leaf.is_absent())
     throw Error("the destination is default-constructed, and has no layout. Make the tree first, or use load.");
+  if (const int indexed = leaf.variable ? 0 : leaf.tensor.sparse_rank(); indexed != stored.sparse_rank.value_or(0)) {
+    throw Error("its sparse rank is {}, but the destination's is {}, where 0 is dense. Use load or load_sparse.",
+                stored.sparse_rank.value_or(0), indexed);
+  }
   const auto of = [&](const auto& value, bool has_value) {
     Destination to{engine_of(value), value.layout(), {.convert = options.convert, .verify = options.verify}};
     if (has_value && value.shape() != stored.shape) {
@@ -105,8 +116,8 @@ HostTensor Checkpoint::read(std::string_view name, const LoadOptions& options) c
   });
 }
 
-detail::AnyTensor Checkpoint::load_any(const detail::EnginePtr& engine, std::string_view name, const Layout& layout,
-                                       const LoadOptions& options) const {
+detail::AnyTensor Checkpoint::load_dense_any(const detail::EnginePtr& engine, std::string_view name,
+                                             const Layout& layout, const LoadOptions& options) const {
   return io::for_tensor("load", *catalog_, name, [&] {
     const io::StoredTensor& stored = find_dense(*catalog_, name);
     io::Request request = io::resolve_request(stored.info, options);
@@ -129,10 +140,34 @@ detail::AnyTensor Checkpoint::load_any(const detail::EnginePtr& engine, std::str
   });
 }
 
+HostSparseTensor Checkpoint::read_sparse(std::string_view name, const LoadOptions& options) const {
+  return io::for_tensor("read_sparse", *catalog_, name, [&] {
+    const io::StoredTensor& stored = find_sparse(*catalog_, name, options);
+    const io::Request request = io::resolve_request(stored.info, options);
+    return io::read_entries(stored, request.slice, request.options);
+  });
+}
+
+detail::AnyTensor Checkpoint::load_sparse_any(const detail::EnginePtr& engine, std::string_view name,
+                                              const Layout& layout, const LoadOptions& options) const {
+  return io::for_tensor("load_sparse", *catalog_, name, [&] {
+    const io::StoredTensor& stored = find_sparse(*catalog_, name, options);
+    io::Request request = io::resolve_request(stored.info, options);
+    request.options.threads = io::thread_limit_of(engine);
+    const auto entries_in = [&](const Box& box) {
+      return io::read_entries(stored, shifted(box, request.slice.origin()), request.options);
+    };
+    return detail::sparse_from_shards("load_sparse", engine, request.slice.shape(), request.options.dtype,
+                                      *stored.info.sparse_rank, layout, entries_in);
+  });
+}
+
 void Checkpoint::restore(const NamedTrees& variables, const RestoreOptions& options) const {
   for (const detail::SavedLeaf& leaf : variables.leaves()) {
     if (!leaf.variable)
-      throw Error("restore: '{}' is a tensor, which cannot change. Call restore(name, tree), or load.", leaf.path);
+      throw Error(
+          "restore: '{}' is a tensor, which cannot change. Call restore(name, tree) on a tree that can, or load.",
+          leaf.path);
   }
   std::ignore = restore_leaves(variables.leaves(), options);
 }
@@ -143,17 +178,19 @@ detail::AnyTensors Checkpoint::restore_leaves(std::vector<detail::SavedLeaf> lea
   std::vector<Destination> destinations;
   for (const detail::SavedLeaf& leaf : leaves) {
     io::for_tensor("restore", *catalog_, leaf.path, [&] {
-      const TensorInfo& stored = find_dense(*catalog_, leaf.path).info;
+      const TensorInfo& stored = io::find_tensor(*catalog_, leaf.path).info;
       io::resolve_request(stored, destinations.emplace_back(destination_of(leaf, stored, options)).options);
     });
   }
   detail::AnyTensors tensors;
   for (std::size_t i = 0; i < leaves.size(); ++i) {
-    detail::AnyTensor loaded =
-        load_any(destinations[i].engine, leaves[i].path, destinations[i].layout, destinations[i].options);
+    const Destination& to = destinations[i];
+    const io::StoredTensor& stored = io::find_tensor(*catalog_, leaves[i].path);
+    detail::AnyTensor loaded = stored.info.sparse_rank
+                                   ? load_sparse_any(to.engine, leaves[i].path, to.layout, to.options)
+                                   : load_dense_any(to.engine, leaves[i].path, to.layout, to.options);
     if (leaves[i].variable) {
       detail::assign_variable(*leaves[i].variable, loaded, {});
-      const io::StoredTensor& stored = io::find_tensor(*catalog_, leaves[i].path);
       if (loaded.dtype() == stored.info.dtype) io::mark_restored(*leaves[i].variable, loaded, stored.stamp);
     } else {
       tensors.push_back(std::move(loaded));

@@ -41,7 +41,7 @@ TensorInfo parse_info(const fs::path& file, const std::string& name, const Json&
   if (!info.dtype) info.foreign_dtype = dtype_name;
   if (json.contains("sparse_rank")) {
     const std::int64_t rank = size_from(json.at("sparse_rank"));
-    if (rank > info.shape.rank())
+    if (rank < 1 || rank > info.shape.rank())
       throw_corrupt(file, "tensor '{}' has sparse rank {} but shape {}", name, rank, info.shape);
     info.sparse_rank = static_cast<int>(rank);
   }

@@ -35,7 +35,16 @@ SourceArray::Read reader_of(const AnyTensor& x, const Box& box, int position) {
   };
 }
 
+std::vector<SourceShard> sparse_shards_of(const AnyTensor& x) {
+  std::vector<SourceShard> shards;
+  for (const LocalSparseShard& shard : sparse_shards("save", x, /*distinct=*/true)) {
+    if (!shard.box.empty()) shards.push_back(sparse_shard(shard.box, *x.mesh().position_of(shard.device), shard.data));
+  }
+  return shards;
+}
+
 std::vector<SourceShard> shards_of(const AnyTensor& x) {
+  if (x.sparse_rank() > 0) return sparse_shards_of(x);
   Devices& devices = engine_of(x)->devices();
   std::vector<SourceShard> shards;
   // A row-major shard in host memory is written as it is. One on a device in another order would take a read for each
@@ -112,6 +121,7 @@ TensorInfo info_of(const SavedLeaf& leaf) {
                   .shape = value.shape(),
                   .mesh = to_string(value.mesh()),
                   .layout = to_string(value.layout().partial({}))};
+  if (value.sparse_rank() > 0) info.sparse_rank = value.sparse_rank();
   if (const auto embedding = leaf.variable ? leaf.variable->embedding_attributes() : std::nullopt) {
     info.table_id = embedding->table_id;
     info.slot_id = embedding->slot_id;

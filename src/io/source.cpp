@@ -1,5 +1,6 @@
 #include "source.hpp"
 
+#include <cstring>
 #include <set>
 
 #include "runs.hpp"
@@ -34,6 +35,22 @@ void SourceArray::copy_into(const Box& target, std::byte* to) const {
   std::vector<std::byte> part(both.elements() * size_of(dtype_));
   read_(both, part.data());
   copy_overlap(size_of(dtype_), both, part.data(), target, to);
+}
+
+SourceShard sparse_shard(const Box& box, int position, const HostSparseTensor& entries) {
+  const auto global_indices = [local = entries.indices.values<std::int64_t>(), rank = entries.indices.shape()[1],
+                               origin = box.origin()](const Box& part, std::byte* to) {
+    for (std::int64_t entry = part[0].start; entry < part[0].stop; ++entry) {
+      for (std::int64_t dim = part[1].start; dim < part[1].stop; ++dim, to += sizeof(std::int64_t)) {
+        const std::int64_t index = local[entry * rank + dim] + origin[dim];
+        std::memcpy(to, &index, sizeof index);
+      }
+    }
+  };
+  return {box,
+          position,
+          {Box::whole(entries.values.shape()), entries.values},
+          SourceArray(Box::whole(entries.indices.shape()), DType::i64, global_indices)};
 }
 
 std::int64_t SourceTensor::local_bytes() const {

@@ -1,8 +1,7 @@
 // A tensor on its way to disk: boxes that are in memory, or that a callback reads a piece at a time.
 #pragma once
-#include <dtensor/core/host_tensor.hpp>
 #include <dtensor/io/save_options.hpp>
-#include <dtensor/sharding/layout.hpp>
+#include <dtensor/tensor/sparse.hpp>
 
 #include "file.hpp"
 #include "workers.hpp"
@@ -43,15 +42,14 @@ struct SourceShard {
   /// The lowest mesh position that holds the box.
   int position;
   SourceArray values;
+  /// Of a sparse tensor, in the coordinates of the whole.
   std::optional<SourceArray> indices = {};
 
   [[nodiscard]] std::int64_t bytes() const { return values.bytes() + (indices ? indices->bytes() : 0); }
 };
 
-/// The entries of a sparse tensor within `box`. The indices are in the whole tensor's coordinates.
-inline SourceShard sparse_shard(const Box& box, int position, const HostTensor& indices, const HostTensor& values) {
-  return {box, position, {Box::whole(values.shape()), values}, SourceArray(Box::whole(indices.shape()), indices)};
-}
+/// The entries of a sparse tensor within `box`, whose indices count from its start.
+SourceShard sparse_shard(const Box& box, int position, const HostSparseTensor& entries);
 
 struct SourceTensor {
   TensorInfo info;

@@ -43,7 +43,7 @@ void find_entries(const StoredEntries& shard, const Box& box, const ReadOptions&
         throw Error(ErrorCode::corrupt_data, "entry {} of its part {} lies outside that part.", first + row, shard.box);
       }
       if (!within(box)) continue;
-      found.indices.insert(found.indices.end(), index, index + rank);
+      for (int d = 0; d < rank; ++d) found.indices.push_back(index[d] - box[d].start);
       found.origins.push_back({&shard, first + row});
     }
   }
@@ -65,7 +65,8 @@ std::vector<std::int64_t> merge_indices(const FoundEntries& found, int rank, std
       distinct.insert(distinct.end(), index(order[i]).begin(), index(order[i]).end());
       ++place;
     } else if (found.origins[order[i - 1]].shard == found.origins[order[i]].shard) {
-      throw Error(ErrorCode::corrupt_data, "it has two entries at index {}.", Shape(index(order[i])));
+      throw Error(ErrorCode::corrupt_data, "its part {} has two entries at one index.",
+                  found.origins[order[i]].shard->box);
     }
     places[order[i]] = place;
   }
@@ -150,7 +151,7 @@ void require_covered(const Box& wanted, const std::vector<Box>& boxes) {
   }
 }
 
-SparseEntries read_entries(const StoredTensor& tensor, const Box& box, const ReadOptions& options) {
+HostSparseTensor read_entries(const StoredTensor& tensor, const Box& box, const ReadOptions& options) {
   require_covered(box, tensor.boxes());
   const int rank = *tensor.info.sparse_rank;
   FoundEntries found;
@@ -170,7 +171,7 @@ SparseEntries read_entries(const StoredTensor& tensor, const Box& box, const Rea
     copy_values(found, places, box, rank, options, values.data());
   };
   return {HostTensor({count, rank}, std::move(indices)),
-          HostTensor::generate(rows_of({0, count}, box, rank).shape(), options.dtype, fill)};
+          HostTensor::generate(rows_of({0, count}, box, rank).shape(), options.dtype, fill), box.shape()};
 }
 
 }  // namespace dtensor::detail::io

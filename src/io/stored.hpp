@@ -1,7 +1,7 @@
 // A tensor as it lies on disk, whatever the format: a dtype, a shape, and boxes of it in files.
 #pragma once
-#include <dtensor/core/host_tensor.hpp>
 #include <dtensor/io/tensor_info.hpp>
+#include <dtensor/tensor/sparse.hpp>
 #include <mutex>
 
 #include "file.hpp"
@@ -115,12 +115,8 @@ void read_boxes(const StoredArray& array, std::span<const ReadTarget> targets, c
 
 HostTensor read_box(const StoredArray& array, const Box& box, const ReadOptions& options);
 
-struct SparseEntries {
-  HostTensor indices;  ///< Global coordinates, in row-major order.
-  HostTensor values;
-};
-
-/// The entries of a sparse tensor within `box`. `options.view` is not used.
-SparseEntries read_entries(const StoredTensor& tensor, const Box& box, const ReadOptions& options);
+/// The entries of a sparse tensor within `box`, in row-major order, with indices that count from its start.
+/// `options.view` is not used.
+HostSparseTensor read_entries(const StoredTensor& tensor, const Box& box, const ReadOptions& options);
 
 }  // namespace dtensor::detail::io

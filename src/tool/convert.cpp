@@ -77,10 +77,7 @@ class Sharder {
 io::SourceShard shard_of(const io::Catalog& catalog, const io::StoredTensor& stored, DType dtype, const Box& box,
                          int position) {
   const io::ReadOptions options{stored.info.shape, dtype, /*verify=*/true, /*threads=*/1};
-  if (stored.info.sparse_rank) {
-    const io::SparseEntries entries = io::read_entries(stored, box, options);
-    return io::sparse_shard(box, position, entries.indices, entries.values);
-  }
+  if (stored.info.sparse_rank) return io::sparse_shard(box, position, io::read_entries(stored, box, options));
   io::require_readable(stored.dense, options.view, box);
   const auto read = [&catalog, &stored, options](const Box& part, std::byte* to) {
     const io::ReadTarget target{part, to};

@@ -137,6 +137,10 @@ void print(std::string_view text) {
   }
 }
 
+void complain(const std::exception& error) {
+  std::fputs(fmt::format("dtensor: {}\n", printable(error.what())).c_str(), stderr);
+}
+
 /// Names in files need not be UTF-8.
 std::string json_line(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
@@ -160,7 +164,9 @@ int run(int argc, char** argv) {
       return outcome.good ? 0 : 1;
     } catch (const Error& error) {
       if (arguments.has("json")) print(json_line({{"error", error.what()}, {"code", to_string(error.code())}}));
-      throw;
+      if (command.name != "verify" || error.code() != ErrorCode::corrupt_data) throw;
+      complain(error);
+      return 1;
     }
   }
   throw Error("there is no command '{}'. See 'dtensor --help'.", argv[1]);
@@ -257,7 +263,7 @@ int main(int argc, char** argv) {
   try {
     return dtensor::tool::run(argc, argv);
   } catch (const std::exception& error) {
-    std::fputs(("dtensor: " + dtensor::tool::printable(error.what()) + "\n").c_str(), stderr);
+    dtensor::tool::complain(error);
     return 2;
   }
 }

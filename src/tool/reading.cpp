@@ -113,14 +113,8 @@ std::optional<Json> compare_values(const Checkpoint& a, const Checkpoint& b, con
                                    Comparison comparison, io::ProgressMeter& meter) {
   const Box all = Box::whole(info.shape);
   if (info.sparse_rank) {
-    const auto entries = [&](const Checkpoint& file) {
-      const io::StoredTensor& tensor = stored_in(file, info.name);
-      return io::for_tensor("diff", catalog_of(file), info.name, [&] {
-        return io::read_entries(tensor, all, {{}, *tensor.info.dtype});
-      });
-    };
-    const io::SparseEntries left = entries(a);
-    const io::SparseEntries right = entries(b);
+    const HostSparseTensor left = a.read_sparse(info.name);
+    const HostSparseTensor right = b.read_sparse(info.name);
     meter.advance(stored_in(a, info.name).bytes());
     if (left.indices != right.indices)
       return Json{{"kind", "indices"}, {"detail", "the entries are at different indices"}};

@@ -6,15 +6,6 @@
 
 namespace {
 
-dt::Box random_box(Random& random, const dt::Shape& shape) {
-  dt::Box box;
-  for (const std::int64_t size : shape) {
-    const int start = random.between(0, static_cast<int>(size) / 2);
-    box.push_back({start, random.between(start, static_cast<int>(size))});
-  }
-  return box;
-}
-
 /// As many elements, as up to three random factors.
 dt::Shape random_view(Random& random, std::int64_t elements) {
   dt::Shape view;
@@ -268,54 +259,4 @@ TEST_CASE("the manager keeps the newest steps and finds the latest complete one"
   CHECK_NOTHROW(manager.wait());
   CHECK_THROWS_AS(manager.save(-1, {}), dt::Error);
   CHECK_THROWS_AS(dt::CheckpointManager(scratch / "run", {.keep = -1}), dt::Error);
-}
-
-TEST_CASE("embedding tables that are not dirty are linked from the last step", "[io]") {
-  const Cpu cpu({.devices = 2});
-  const Scratch scratch;
-  const auto variable = [&](double value, int table, std::optional<int> slot = {}) {
-    Variable made(dt::distribute(cpu, filled({6, 2}, value), dt::Layout(dt::Mesh("x=2"), "x,-")));
-    made.set_embedding_attributes({.table_id = table, .slot_id = slot});
-    return made;
-  };
-  std::vector<Variable> tables{variable(1, 0), variable(2, 0, 0), variable(3, 1)};
-  dt::CheckpointManager manager(scratch / "run", {.keep = 2});
-  const auto linked_after_saving = [&](int step) {
-    manager.save(step, {{"tables", tables}});
-    const dt::Checkpoint file = manager.open(step);
-    for (int i = 0; i < 3; ++i) {
-      CHECK(file.read(fmt::format("tables/{}", i)) == dt::to_host(tables[i].read()));
-      CHECK(!tables[i].embedding_attributes()->dirty);
-    }
-    const fs::path folder = manager.path_of(step);
-    const Names files = names_in(folder);
-    return std::count_if(files.begin(), files.end(),
-                         [&](const auto& name) { return fs::hard_link_count(folder / name) > 1; });
-  };
-  CHECK(linked_after_saving(1) == 0);
-  CHECK(linked_after_saving(2) == 4);
-  tables[1].assign_add(1.0);
-  CHECK(linked_after_saving(3) == 2);
-  CHECK(manager.open(3).info("tables/1").slot_id == 0);
-
-  SECTION("but not if they only look clean") {
-    tables[2] = variable(7, 1);
-    CHECK(linked_after_saving(4) == 2);
-    tables[0].assign_add(1.0);
-    dt::CheckpointManager(scratch / "elsewhere").save(1, {{"tables", tables}});
-    CHECK(linked_after_saving(5) == 2);
-  }
-  SECTION("also after a restart") {
-    tables = {variable(0, 0), variable(0, 0, 0), variable(0, 1)};
-    manager.open(2).restore({{"tables", tables}});
-    CHECK(linked_after_saving(4) == 2);
-    CHECK(linked_after_saving(5) == 4);
-  }
-  SECTION("and stay dirty if the save fails") {
-    tables[2].assign_add(1.0);
-    const auto fail = [](auto, auto) { throw std::runtime_error("stop"); };
-    CHECK_THROWS(manager.save(4, {{"tables", tables}}, {.progress = fail}));
-    CHECK(tables[2].embedding_attributes()->dirty);
-    CHECK(linked_after_saving(4) == 2);
-  }
 }

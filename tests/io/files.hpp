@@ -7,6 +7,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "support/temporary_folder.hpp"
 #include "support/testing.hpp"
 
 namespace fs = std::filesystem;
@@ -15,26 +16,8 @@ using Variable = dt::ResourceWithLayout<dt::Cpu>;
 using Cpu = dt::Runtime<dt::Cpu>;
 using Names = std::vector<std::string>;
 
-/// An empty folder that goes when the test ends.
-class Scratch {
- public:
-  Scratch() {
-    std::string name = fs::temp_directory_path() / "dtensor-test-XXXXXX";
-    if (::mkdtemp(name.data()) == nullptr) throw std::runtime_error("no scratch folder");
-    path_ = name;
-  }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  [[nodiscard]] const fs::path& path() const { return path_; }
-  fs::path operator/(const std::string& name) const { return path_ / name; }
-
- private:
-  fs::path path_;
+struct Scratch : dt::testing::TemporaryFolder {
+  fs::path operator/(const std::string& name) const { return path() / name; }
 };
 
 inline std::string read_file(const fs::path& path) {
@@ -78,4 +61,13 @@ inline dt::HostTensor filled(const dt::Shape& shape, double value) {
 inline void check_shards(const Tensor& got, const dt::HostTensor& want) {
   REQUIRE(got.shape() == want.shape());
   for (const dt::LocalShard& shard : dt::local_shards(got)) CHECK(shard.data == part_of(want, shard.box));
+}
+
+inline dt::Box random_box(Random& random, const dt::Shape& shape) {
+  dt::Box box;
+  for (const std::int64_t size : shape) {
+    const int start = random.between(0, static_cast<int>(size) / 2);
+    box.push_back({start, random.between(start, static_cast<int>(size))});
+  }
+  return box;
 }

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "io/bundle_index.hpp"
 #include "io/files.hpp"
 
 namespace {
@@ -197,6 +198,7 @@ TEST_CASE("a sharded TensorFlow save writes the prefixes that sharded_prefix nam
   CHECK(names_in(scratch.path()) == Names{"ckpt.data-00000-of-00002", "ckpt.data-00001-of-00002", "ckpt.index"});
   CHECK(dt::Checkpoint(prefix).read("rows") == host);
   CHECK(dt::Checkpoint(prefix + ".index").read("whole") == host);
+  CHECK(dt::Checkpoint(prefix + ".data-00001-of-00002").read("whole") == host);
 
   for (const std::string& name : names_in(scratch.path())) {
     // The index ends in padding that nothing reads, and then a magic number.
@@ -208,6 +210,16 @@ TEST_CASE("a sharded TensorFlow save writes the prefixes that sharded_prefix nam
       flip_bit(scratch / name, byte, static_cast<int>(byte % 8));
     }
   }
+}
+
+TEST_CASE("a TensorFlow index whose tensors share bytes is refused", "[io]") {
+  namespace io = dt::detail::io;
+  const Scratch scratch;
+  dt::save(scratch / "ckpt", {{"a", counting({2})}, {"b", counting({2})}}, {.format = dt::FileFormat::tensorflow});
+  io::BundleIndex index = io::read_bundle_index(scratch / "ckpt");
+  index.entries.at("b").offset -= 1;
+  write_file(scratch / "ckpt.index", io::bundle_index_bytes(index));
+  CHECK_THROWS_WITH(dt::Checkpoint(scratch / "ckpt"), mentions("'a' and 'b' overlap"));
 }
 
 TEST_CASE("a TensorFlow index of many blocks is written and read", "[io]") {
@@ -291,6 +303,20 @@ TEST_CASE("the tool inspects, converts, compares and verifies", "[tool]") {
   CHECK(damaged.json()["damaged"][0]["name"] == "net/weight");
   CHECK(tool(scratch, "convert 'my run' copy").status == 2);
   CHECK(!fs::exists(scratch / "copy"));
+  fs::resize_file(scratch / "a.safetensors", 100);
+  CHECK(tool(scratch, "verify a.safetensors").status == 1);
+}
+
+TEST_CASE("the tool reshards and compares sparse tensors", "[tool]") {
+  const Scratch scratch;
+  const fs::path kept = fs::path(DTENSOR_KEPT_CHECKPOINTS) / "version-1";
+  fs::copy(kept, scratch / "kept");
+  CHECK(tool(scratch, "convert kept out --mesh x=3 --layout=-,x").status == 0);
+  CHECK(dt::Checkpoint(scratch / "out").info("sparse").layout == "-,x");
+  CHECK(dt::Checkpoint(scratch / "out").read_sparse("sparse") == dt::Checkpoint(kept).read_sparse("sparse"));
+  CHECK(tool(scratch, "diff kept out").status == 0);
+  CHECK(tool(scratch, "convert kept out.safetensors").status == 2);
+  CHECK(tool(scratch, "convert kept out.safetensors --exclude sparse").status == 0);
 }
 
 TEST_CASE("the tool prices a relayout as the runtime counts it", "[tool]") {

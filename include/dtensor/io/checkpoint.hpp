@@ -2,6 +2,7 @@
 #pragma once
 #include <dtensor/io/named_trees.hpp>
 #include <dtensor/io/tensor_info.hpp>
+#include <dtensor/tensor/sparse.hpp>
 
 namespace dtensor {
 namespace detail {
@@ -69,24 +70,36 @@ class Checkpoint {
   [[nodiscard]] TensorInfo info(std::string_view name) const;
 
   /// Reads into each local shard only the blocks that it needs. Throws Error, naming the file and the tensor, if one
-  /// of those is missing or damaged.
+  /// of those is missing or damaged, or the tensor is sparse.
   template <Backend B>
   [[nodiscard]] TensorWithLayout<B> load(const Runtime<B>& runtime, std::string_view name, const Layout& layout,
                                          const LoadOptions& options = {}) const {
-    return TensorWithLayout<B>(load_any(engine_of(runtime), name, layout, options));
+    return TensorWithLayout<B>(load_dense_any(engine_of(runtime), name, layout, options));
   }
 
   /// As `load`, but into ordinary memory.
   [[nodiscard]] HostTensor read(std::string_view name, const LoadOptions& options = {}) const;
 
+  /// As `load` and `read`, for a tensor that was saved sparse. Both throw Error if `options` has a shape.
+  template <Backend B>
+  [[nodiscard]] SparseTensorWithLayout<B> load_sparse(const Runtime<B>& runtime, std::string_view name,
+                                                      const Layout& layout, const LoadOptions& options = {}) const {
+    return SparseTensorWithLayout<B>(load_sparse_any(engine_of(runtime), name, layout, options));
+  }
+  [[nodiscard]] HostSparseTensor read_sparse(std::string_view name, const LoadOptions& options = {}) const;
+
   /// Assigns to each variable the tensor of its name, in the variable's layout. A missing name, or a wrong shape or
   /// dtype, throws Error before any variable changes. Damaged data is found one variable at a time.
   void restore(const NamedTrees& variables, const RestoreOptions& options = {}) const;
-  /// Likewise for one tree, whose tensors are also replaced, each by one with its layout.
+  /// Likewise for one tree, whose tensors are also replaced, each by one with its layout. A tree that is const or
+  /// temporary may hold only variables.
   template <class Tree>
-    requires(!std::is_const_v<Tree>)
-  void restore(const std::string& name, Tree& tree, const RestoreOptions& options = {}) const {
-    detail::replace_tensors(detail::walk_of(tree), restore_leaves(NamedTree(name, tree).leaves(), options));
+  void restore(const std::string& name, Tree&& tree, const RestoreOptions& options = {}) const {
+    if constexpr (std::is_lvalue_reference_v<Tree> && !std::is_const_v<std::remove_reference_t<Tree>>) {
+      detail::replace_tensors(detail::walk_of(tree), restore_leaves(NamedTree(name, tree).leaves(), options));
+    } else {
+      restore({NamedTree(name, tree)}, options);
+    }
   }
 
   /// Reads everything, and throws Error for the first tensor that is incomplete or fails a checksum.
@@ -95,8 +108,10 @@ class Checkpoint {
   friend const detail::io::Catalog& catalog_of(const Checkpoint& checkpoint) { return *checkpoint.catalog_; }
 
  private:
-  [[nodiscard]] detail::AnyTensor load_any(const detail::EnginePtr& engine, std::string_view name, const Layout& layout,
-                                           const LoadOptions& options) const;
+  [[nodiscard]] detail::AnyTensor load_dense_any(const detail::EnginePtr& engine, std::string_view name,
+                                                 const Layout& layout, const LoadOptions& options) const;
+  [[nodiscard]] detail::AnyTensor load_sparse_any(const detail::EnginePtr& engine, std::string_view name,
+                                                  const Layout& layout, const LoadOptions& options) const;
   /// Returns the new value of each leaf that is a tensor.
   [[nodiscard]] detail::AnyTensors restore_leaves(std::vector<detail::SavedLeaf> leaves,
                                                   const RestoreOptions& options) const;

@@ -9,6 +9,11 @@ inline constexpr std::string_view spmd_flag = "use_xla_spmd";
 
 inline bool is_reserved(std::string_view name) { return name == "unsharded" || name == "any" || name == "match"; }
 
+/// Spaces are significant, as in TensorFlow, but a line that was read from a file may keep its end.
+inline std::string_view without_line_end(std::string_view text) {
+  return text.substr(0, text.find_last_not_of("\r\n") + 1);
+}
+
 /// Nothing is trimmed or bracketed, as in TensorFlow. Empty text has no fields.
 inline std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> fields(text.empty() ? 0 : 1);
@@ -42,6 +47,9 @@ struct DeviceName {
 };
 
 inline DeviceName parse_device(const std::string& name) {
+  if (name.find_first_of(" \t\r\n") != std::string::npos) {
+    throw Error("TensorFlow mesh: the device name '{}' holds white space. Remove it.", name);
+  }
   DeviceName device;
   std::vector<std::string> keys;
   for (const std::string& part : split(name, '/')) {
@@ -127,6 +135,7 @@ inline std::vector<std::string> parse_specs(std::string_view text, const TensorF
 
 DTENSOR_INLINE TensorFlowMesh TensorFlowMesh::parse(std::string_view text) {
   namespace tf = detail::tensorflow;
+  text = tf::without_line_end(text);
   if (text == "empty_mesh") return {};
   std::vector<std::string> fields = tf::split(text, '|');
   if (fields.size() == 1) {
@@ -196,6 +205,7 @@ DTENSOR_INLINE std::string to_string(const TensorFlowMesh& mesh) {
 }
 
 DTENSOR_INLINE TensorFlowLayout TensorFlowLayout::parse(std::string_view text) {
+  text = detail::tensorflow::without_line_end(text);
   if (text == "empty_layout") return {};
   const std::vector<std::string> halves = detail::tensorflow::split(text, ' ');
   const std::string kind = halves.empty() ? "" : halves[0].substr(0, halves[0].find(':') + 1);

@@ -37,6 +37,10 @@ AnyTensor sparse_from_coo(const char* op, const EnginePtr& engine, const HostSpa
 AnyTensor sparse_from_csr(const EnginePtr& engine, const HostTensor& row_offsets, const HostTensor& columns,
                           const HostTensor& values, const Shape& shape, const Layout& layout);
 AnyTensor sparse_pack(const EnginePtr& engine, std::span<const HostSparseTensor> parts, const Layout& layout);
+/// Asks `entries_in` for each local shard, with indices that count from the start of its box. Under a partial layout
+/// they become the first addend.
+AnyTensor sparse_from_shards(const char* op, const EnginePtr& engine, const Shape& shape, DType dtype, int sparse_rank,
+                             const Layout& layout, FunctionRef<HostSparseTensor(const Box&)> entries_in);
 
 /// With `distinct`, only the first position of the mesh that holds each box and addend.
 std::vector<LocalSparseShard> sparse_shards(const char* op, const AnyTensor& x, bool distinct);

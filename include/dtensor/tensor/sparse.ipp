@@ -232,6 +232,22 @@ DTENSOR_INLINE AnyTensor sparse_pack(const EnginePtr& engine, std::span<const Ho
   rethrow_from_op("pack");
 }
 
+DTENSOR_INLINE AnyTensor sparse_from_shards(const char* op, const EnginePtr& engine, const Shape& shape, DType dtype,
+                                            int sparse_rank, const Layout& layout,
+                                            FunctionRef<HostSparseTensor(const Box&)> entries_in) {
+  const TypePtr type = engine->type_of({dtype, shape, layout, {}, sparse_rank});
+  const Tiling& tiling = type->tiling;
+  return make_sparse(op, engine, type, [&](Batch& batch, std::span<const DeviceId> holders, int position) {
+    const Box box = tiling.box_at(position);
+    const HostSparseTensor shard = entries_in(box);
+    const HostEntries entries(shard, box.origin());
+    const bool is_first_addend = AxisList::of(tiling.partial).index_at(tiling.mesh, position) == 0;
+    std::vector<std::int64_t> chosen(is_first_addend ? entries.count() : 0);
+    std::iota(chosen.begin(), chosen.end(), 0);
+    return entries.upload(batch, holders, *type, box, chosen);
+  });
+}
+
 /// A shard's entries as the device holds them.
 struct KeyedValues {
   HostTensor keys;
