@@ -65,6 +65,7 @@
 #include <dtensor/tensor/tensor.ipp>
 #include <dtensor/tensor/trace.ipp>
 #include <dtensor/tensor/tree.ipp>
+#include <dtensor/train/embedding_table.ipp>
 #include <dtensor/train/gradients.ipp>
 #include <dtensor/train/optimizer.ipp>
 #include <dtensor/train/pipeline.ipp>

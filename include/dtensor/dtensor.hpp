@@ -31,6 +31,7 @@
 #include <dtensor/tensor/resource.hpp>
 #include <dtensor/tensor/scopes.hpp>
 #include <dtensor/tensor/tree.hpp>
+#include <dtensor/train/embedding_table.hpp>
 #include <dtensor/train/gradients.hpp>
 #include <dtensor/train/optimizer.hpp>
 #include <dtensor/train/pipeline.hpp>

@@ -1,3 +1,4 @@
+#include <dtensor/train/embedding_table.ipp>
 #include <dtensor/train/gradients.ipp>
 #include <dtensor/train/optimizer.ipp>
 #include <dtensor/train/pipeline.ipp>

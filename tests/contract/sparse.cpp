@@ -171,4 +171,49 @@ TEST_CASE("lookups and their gradients match take", "[contract][sparse]") {
   });
 }
 
+TEST_CASE("a table learns as a dense parameter does where every row is looked up", "[contract][sparse]") {
+  for_each_trial(6, [](Trial& trial, DType /*dtype*/) {
+    const dt::UpdateRule rules[] = {dt::Sgd{.momentum = 0.5}, dt::Adagrad{}, dt::Adam{}};
+    const dt::UpdateRule& rule = rules[trial.random.between(0, 2)];
+    const auto initial = trial.dense({5, 3}, DType::f64);
+    const auto ids = trial.dense(tensor_of({4, 2}, {4, 0, 2, 2, 1, 3, 0, 4}, DType::i64));
+    const auto scale = trial.dense({3}, DType::f64);
+    const dt::EmbeddingTable table(initial.first, rule, 0);
+    const dt::Optimizer reference(initial.second.runtime(), initial.second, rule);
+    const auto loss = [](const Tensor& sums, const Tensor& by) { return dt::sum(dt::square(sums * by - 0.25)); };
+    const auto by_take = [&](const Tensor& weights) {
+      return loss(dt::sum(dt::take(weights, ids.second, 0), 1), scale.second);
+    };
+    const dt::LookupOptions bags{.pooling = dt::Pooling::sum};
+    // The scale's gradient is a dense reduction that may still be travelling when the table's is exchanged.
+    const auto step = dt::compile(initial.first.runtime(), [&] {
+      const auto of_both = [&](const std::pair<Tensor, Tensor>& x) { return loss(x.first, x.second); };
+      const auto gradients = dt::grad(of_both)(std::pair(table.lookup(ids.first, bags), scale.first));
+      table.update(table.gradient(ids.first, gradients.first, bags), 0.01);
+      return gradients.second;
+    });
+    for (int i = 0; i < 2; ++i) {
+      const Tensor sums = dt::sum(dt::take(reference.parameters(), ids.second, 0), 1);
+      check_same("for the scale", step(), dt::grad([&](const Tensor& by) { return loss(sums, by); })(scale.second));
+      reference.update(dt::grad(by_take)(reference.parameters()), 0.01);
+    }
+    check_same("weights", table.weights().read(), reference.parameters());
+  });
+}
+
+TEST_CASE("an id out of range is an error, and the runtime goes on", "[contract][sparse]") {
+  for_each_backend([](const Runtime& runtime) {
+    if (!has_data(runtime)) return;
+    const dt::Mesh mesh(fmt::format("x={}", devices));
+    const Tensor table = dt::distribute(runtime, counting({9, 1}), {mesh, "x,-"});
+    const auto look_up = [&](double last) {
+      const dt::HostTensor ids = tensor_of({devices}, {8, 7, 6, 5, 4, 3, 2, last}, DType::i64);
+      return dt::to_host(dt::embedding(table, dt::distribute(runtime, ids, {mesh, "x"})));
+    };
+    CHECK(error_code_of([&] { return look_up(9); }) == dt::ErrorCode::out_of_range);
+    CHECK(error_code_of([&] { return look_up(-1); }) == dt::ErrorCode::out_of_range);
+    CHECK_CLOSE(look_up(0), tensor_of({devices, 1}, {8, 7, 6, 5, 4, 3, 2, 0}));
+  });
+}
+
 }  // namespace contract

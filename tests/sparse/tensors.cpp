@@ -256,10 +256,54 @@ TEST_CASE("only entries move, and explain bounds that", "[sparse]") {
   const dt::Report report = dt::explain(dt::compile(cpu, [&](const Sparse& x) { return dt::relayout(x, columns); }), a);
   REQUIRE(report.transfers.size() == 1);
   CHECK(report.transfers[0].is_upper_bound);
-  CHECK(report.transfers[0].bytes >= 6 * entry);
+  CHECK(report.bytes_moved == 4 * entry);
+  CHECK(dt::to_string(report).starts_with("1 transfer moves at most 48 B."));
+  const dt::Runtime<dt::DryRun> dry({.devices = 2});
+  const auto planned =
+      dt::compile(dry, [&](const dt::SparseTensorWithLayout<dt::DryRun>& x) { return dt::relayout(x, columns); });
+  CHECK(dt::explain(planned, sparse_of(dry, dt::to_host(a), a.layout())).bytes_moved == 12 * entry);
   const Sparse b = example(cpu, "-,x");
   const dt::StrictScope strict;
   CHECK(fails_with("strict", [&] { return a + b; }));
+}
+
+TEST_CASE("no run moves more than explain allows", "[sparse]") {
+  const Cpu cpu({.devices = 8});
+  for (int seed = 0; seed < 40; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const dt::Mesh mesh = random_mesh(random);
+    const auto layout = [&] { return random_layout(random, mesh, 2); };
+    const Sparse a = sparse_of(cpu, random_entries(random, {6, 6}), layout());
+    const Sparse b = sparse_of(cpu, random_entries(random, {6, 6}), layout());
+    const Sparse rows = sparse_of(cpu, random_entries(random, {6, 6}, DType::bf16, 1), layout());
+    const Tensor x = dt::distribute(cpu, small_numbers(random, {6, 6}), layout());
+    const Tensor ids = dt::distribute(cpu, integers({3, 2}, {5, 0, 2, 2, 4, 1}), layout());
+    const auto f = dt::compile(cpu, [&, target = layout()] {
+      const auto loss = [&](const Sparse& s) { return dt::sum(dt::square(dt::matmul(s * b + dt::transpose(s), x))); };
+      const Tensor found = dt::embedding(x, ids);
+      return std::tuple(dt::grad(loss)(a), dt::relayout(rows, target), found, dt::embedding_gradient(x, ids, found));
+    });
+    const dt::Report report = dt::explain(f);
+    const std::int64_t moved = cost_of(cpu, f).bytes_moved;
+    CHECK((report.is_upper_bound ? moved <= report.bytes_moved : moved == report.bytes_moved));
+  }
+}
+
+TEST_CASE("a sparse matrix multiplies a batch, and meets numbers", "[sparse]") {
+  const Cpu cpu({.devices = 2});
+  const Sparse a = example(cpu, "-,x");
+  const Tensor dense = dt::to_dense(a);
+  for (const dt::Layout& layout : all_layouts(pair_mesh, 3)) {
+    const Tensor right = dt::distribute(cpu, counting({5, 4, 2}), layout);
+    const Tensor left = dt::distribute(cpu, counting({5, 2, 3}), layout);
+    CHECK_CLOSE(dt::to_host(dt::matmul(a, right)), dt::to_host(dt::matmul(dense, right)));
+    CHECK_CLOSE(dt::to_host(dt::matmul(left, a)), dt::to_host(dt::matmul(left, dense)));
+  }
+  CHECK_CLOSE(dt::to_host(dt::pow(a, 3)).values, tensor_of({4}, {1, 8, 27, 64}));
+  CHECK_CLOSE(dt::to_host(dt::maximum(a, 2.5)), dt::to_host(dt::maximum(dense, 2.5)));
+  CHECK_CLOSE(dt::to_host(dt::minimum(1 - dense, a)), dt::to_host(dt::minimum(1 - dense, dense)));
+  CHECK(fails_with("would change the zeros", [&] { return dt::pow(a, 0); }));
 }
 
 TEST_CASE("a matrix of ten million squared never becomes dense", "[sparse]") {

@@ -1,5 +1,6 @@
 #pragma once
 #include <dtensor/function/explain.hpp>
+#include <dtensor/graph/entries.hpp>
 #include <dtensor/tensor/traced_call.hpp>
 #include <set>
 
@@ -7,16 +8,38 @@ namespace dtensor::detail {
 
 DTENSOR_INLINE bool& is_strict() { return call_settings().strict; }
 
+/// The entries in all addends of a sparse tensor, if this process holds every shard.
+inline std::optional<std::int64_t> known_entries(const TensorState& state) {
+  if (!state.storage || !state.storage->entries) return std::nullopt;
+  const Tiling& tiling = state.type->tiling;
+  const Sharing& sharing = *state.type->sharing;
+  if (std::ssize(sharing.local_positions()) != tiling.mesh.size()) return std::nullopt;
+  std::int64_t count = 0;
+  for (const int position : sharing.local_positions()) {
+    if (AxisList::of(tiling.replica_axes()).index_at(tiling.mesh, position) != 0) continue;
+    count += (*state.storage->entries)[sharing.buffer(position)].keys.length();
+  }
+  return count;
+}
+
 DTENSOR_INLINE Report explain_function(FunctionState& function, CallInputs& inputs, FunctionBody body) {
   const std::shared_ptr<const TracedCall> call = plan_function(function, inputs, body);
+  const Plan& plan = call->executable->plan;
   std::set<const Storage*> seen;
+  std::map<int, std::int64_t> entries;
   std::vector<bool> aliases;
   for (const Trace::Input& input : call->inputs) {
     const AnyTensor& tensor = input.operand >= 0 ? *inputs.operands[input.operand].tensor : input.tensor;
     const Storage* storage = tensor.has_value() ? state_of(tensor).storage.get() : nullptr;
+    if (const auto count = storage != nullptr ? known_entries(state_of(tensor)) : std::nullopt) {
+      entries[plan.argument_values[aliases.size()]] = *count;
+    }
     aliases.push_back(storage != nullptr && !seen.insert(storage).second);
   }
-  return report_of(call->executable->plan, aliases);
+  if (entries.empty()) return report_of(plan, aliases);
+  Plan for_these = plan;
+  bound_sparse_transfers(for_these, std::move(entries));
+  return report_of(for_these, aliases);
 }
 
 }  // namespace dtensor::detail

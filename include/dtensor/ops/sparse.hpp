@@ -72,7 +72,8 @@ SparseTensorWithLayout<B> sparse_sum(const SparseTensorWithLayout<B>& x, const A
                                                   axes);
 }
 
-/// A sparse matrix with a dense matrix or vector, on either side. Throws Error for other ranks, or sizes that differ.
+/// A sparse matrix with a dense vector, matrix or batch of matrices, on either side. Throws Error if the sparse one is
+/// no matrix, or the sizes differ.
 template <Backend B>
 TensorWithLayout<B> matmul(const SparseTensorWithLayout<B>& x, const TensorWithLayout<B>& y, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"matmul", site}, detail::build::sparse_matmul, detail::untyped(x), y);
@@ -122,13 +123,15 @@ DTENSOR_SPARSE_UNARY(stop_gradient)
   Result<B> name(const SparseTensorWithLayout<B>& x, detail::TensorOrNumber<B> y, detail::Site site = {}) { \
     return detail::apply<Result<B>>({#name, site}, detail::build::builder, detail::untyped(x), y.operand);  \
   }
+#define DTENSOR_SPARSE_BINARY(name, Mixed)                                                                      \
+  DTENSOR_SPARSE_SPARSE(name, sparse_##name)                                                                    \
+  DTENSOR_SPARSE_DENSE(Mixed, name, sparse_##name)                                                              \
+  template <Backend B>                                                                                          \
+  Mixed<B> name(detail::TensorOrNumber<B> x, const SparseTensorWithLayout<B>& y, detail::Site site = {}) {      \
+    return detail::apply<Mixed<B>>({#name, site}, detail::build::sparse_##name, x.operand, detail::untyped(y)); \
+  }
 #define DTENSOR_SPARSE_ARITHMETIC(symbol, name, Mixed)                                                                \
-  DTENSOR_SPARSE_SPARSE(name, sparse_##name)                                                                          \
-  DTENSOR_SPARSE_DENSE(Mixed, name, sparse_##name)                                                                    \
-  template <Backend B>                                                                                                \
-  Mixed<B> name(detail::TensorOrNumber<B> x, const SparseTensorWithLayout<B>& y, detail::Site site = {}) {            \
-    return detail::apply<Mixed<B>>({#name, site}, detail::build::sparse_##name, x.operand, detail::untyped(y));       \
-  }                                                                                                                   \
+  DTENSOR_SPARSE_BINARY(name, Mixed)                                                                                  \
   template <Backend B>                                                                                                \
   SparseTensorWithLayout<B> operator symbol(const SparseTensorWithLayout<B>& x, const SparseTensorWithLayout<B>& y) { \
     return name(x, y, detail::Site("", 0));                                                                           \
@@ -145,18 +148,27 @@ DTENSOR_SPARSE_UNARY(stop_gradient)
 /// Of two sparse tensors, these have the entries of either. With a dense tensor or a number they are dense.
 DTENSOR_SPARSE_ARITHMETIC(+, add, TensorWithLayout)
 DTENSOR_SPARSE_ARITHMETIC(-, subtract, TensorWithLayout)
+DTENSOR_SPARSE_BINARY(maximum, TensorWithLayout)
+DTENSOR_SPARSE_BINARY(minimum, TensorWithLayout)
 /// Has the entries that all its sparse operands have.
 DTENSOR_SPARSE_ARITHMETIC(*, multiply, SparseTensorWithLayout)
-/// These have the entries of either.
-DTENSOR_SPARSE_SPARSE(maximum, sparse_maximum)
-DTENSOR_SPARSE_SPARSE(minimum, sparse_minimum)
 /// Divides each entry by a number, or by the element of a dense tensor at its index.
 DTENSOR_SPARSE_DENSE(SparseTensorWithLayout, divide, divide)
 
 #undef DTENSOR_SPARSE_UNARY
 #undef DTENSOR_SPARSE_SPARSE
 #undef DTENSOR_SPARSE_DENSE
+#undef DTENSOR_SPARSE_BINARY
 #undef DTENSOR_SPARSE_ARITHMETIC
+
+/// Throws Error unless `exponent` is positive, as only then does zero stay zero.
+template <Backend B, Number T>
+SparseTensorWithLayout<B> pow(const SparseTensorWithLayout<B>& x, T exponent, detail::Site site = {}) {
+  if (!(exponent > 0))
+    throw Error("pow: the exponent {} would change the zeros. Use to_dense first.", Scalar(exponent));
+  return detail::apply<SparseTensorWithLayout<B>>({"pow", site}, detail::build::pow, detail::untyped(x),
+                                                  detail::Operand(exponent));
+}
 
 template <Backend B>
 SparseTensorWithLayout<B> operator/(const SparseTensorWithLayout<B>& x, detail::TensorOrNumber<B> y) {

@@ -51,6 +51,7 @@ class ReductionBuckets {
       if (is_product(step) || any_marked(step.outputs, feeds_product)) {
         for (const int input : step.inputs) feeds_product[input] = true;
       } else if (step.bytes > 0 && step.origin.phase >= first_backward_phase) {
+        if (plan_.values[step.inputs[0]].sparse_rank > 0) continue;  // It runs between programs, and so cannot travel.
         const Transfer transfer(plan_.values[step.inputs[0]].tiling, plan_.values[step.outputs[0]].tiling);
         const auto [pattern, axes] = transfer.collective();
         if (pattern != Pattern::all_reduce && pattern != Pattern::reduce_scatter) continue;

@@ -3,13 +3,15 @@
 #pragma once
 #include <dtensor/passes/plan.hpp>
 #include <dtensor/passes/topology.hpp>
+#include <map>
 
 namespace dtensor::detail {
 
 bool touches_sparse(const Plan& plan, const PlanStep& step);
 
-/// Gives each transfer of a sparse value an upper bound for its `bytes`.
-void bound_sparse_transfers(Plan& plan);
+/// Gives each transfer of a sparse value an upper bound for its `bytes`. `bounds` limits the entries of some
+/// arguments, by plan value; the others may have all that their shapes allow.
+void bound_sparse_transfers(Plan& plan, std::map<int, std::int64_t> bounds = {});
 
 /// The devices that hold each local buffer of a tiling, its leader first.
 using Holders = std::vector<std::vector<DeviceId>>;

@@ -32,8 +32,7 @@ inline std::int64_t most_bytes_moved(const PlanValue& from, const Tiling& to, st
   return saturating_multiply(saturating_multiply(entries, entry), AxisList::of(to.replica_axes()).count(to.mesh));
 }
 
-DTENSOR_INLINE void bound_sparse_transfers(Plan& plan) {
-  std::unordered_map<int, std::int64_t> bounds;
+DTENSOR_INLINE void bound_sparse_transfers(Plan& plan, std::map<int, std::int64_t> bounds) {
   for (PlanStep& step : plan.steps) {
     const PlanValue& result = plan.values[step.outputs[0]];
     if (result.sparse_rank == 0) continue;

@@ -1,9 +1,8 @@
 #pragma once
-#include <cmath>
-#include <dtensor/graph/primitives/creation.hpp>
 #include <dtensor/graph/primitives/elementwise.hpp>
 #include <dtensor/tensor/traced_call.hpp>
 #include <dtensor/train/optimizer.hpp>
+#include <dtensor/train/slots.hpp>
 #include <set>
 
 namespace dtensor::detail {
@@ -27,32 +26,16 @@ inline Layout split_further(Layout layout, const Shape& shape, const AxisNames& 
   return layout;
 }
 
-inline AnyVariable variable_holding(const AnyTensor& value) {
-  AnyVariable variable = make_variable(engine_of(value));
-  assign_variable(variable, value, {});
-  return variable;
-}
-
-inline AnyVariable variable_of_zeros(const EnginePtr& engine, const Shape& shape, DType dtype, const Layout& layout) {
-  const auto zeros = [](const Layout& place, DType type, const Shape& sizes, Value zero) {
-    return build::relayout(build::filled(type, sizes, zero), place);
-  };
-  return variable_holding(
-      apply<AnyTensor>({"optimizer_slot", {}, &engine}, zeros, layout, dtype, shape, Operand(false)));
-}
-
 DTENSOR_INLINE std::vector<AnyOptimizer::Entry> AnyOptimizer::make_entries(TreeWalk parameters, const UpdateRule& rule,
                                                                            const OptimizerOptions& options) {
   require_valid("Optimizer", rule);
-  if (current_trace() != nullptr) {
-    throw Error(ErrorCode::failed_precondition,
-                "Optimizer: a function is being traced. Make it outside, and capture it.");
-  }
+  require_untraced("Optimizer");
   std::vector<Entry> entries;
   std::set<const VariableState*> seen;
   AxisNames missing = options.state_axes;
   for (NamedLeaf& leaf : named_leaves(parameters)) {
-    const AnyVariable variable = leaf.variable ? *leaf.variable : variable_holding(leaf.tensor);
+    const AnyVariable variable =
+        leaf.variable ? *leaf.variable : variable_holding(require_dense("Optimizer", leaf.tensor));
     Entry& entry = entries.emplace_back(Entry{std::move(leaf.path), variable, !leaf.variable});
     if (!seen.insert(real_state(variable).get()).second) {
       throw Error("Optimizer: the variable '{}' is in the tree twice. List each once.", entry.path);
@@ -63,7 +46,7 @@ DTENSOR_INLINE std::vector<AnyOptimizer::Entry> AnyOptimizer::make_entries(TreeW
     if (!is_float(variable.dtype())) continue;
     entry.decays = !options.decays || options.decays(entry.path, shape);
     while (entry.slots.size() < slot_names(rule).size()) {
-      entry.slots.push_back(variable_of_zeros(engine_of(variable), shape, widened(variable.dtype()), layout));
+      entry.slots.push_back(zero_slot(variable, layout));
     }
   }
   if (entries.empty()) throw Error("Optimizer: there are no parameters. Pass a tree with a tensor or a variable.");
@@ -77,8 +60,7 @@ DTENSOR_INLINE std::vector<AnyOptimizer::Entry> AnyOptimizer::make_entries(TreeW
 DTENSOR_INLINE AnyOptimizer::AnyOptimizer(TreeWalk parameters, const UpdateRule& rule, const OptimizerOptions& options)
     : rule_(rule),
       entries_(make_entries(parameters, rule, options)),
-      updates_(variable_of_zeros(engine_of(entries_[0].parameter), {}, DType::i64,
-                                 Layout::replicated(entries_[0].parameter.layout().mesh(), 0))),
+      updates_(update_counter(entries_[0].parameter)),
       function_(make_function(engine_of(updates_))) {}
 
 DTENSOR_INLINE AnyTensors AnyOptimizer::read_tensors() const {
@@ -96,14 +78,7 @@ DTENSOR_INLINE void hollow_out(TreeWalk tree) {
 
 DTENSOR_INLINE void AnyOptimizer::apply(const std::vector<NamedLeaf>& gradients, Operand learning_rate,
                                         Site site) const {
-  const AnyTensor* rate = learning_rate.tensor;
-  if (rate != nullptr && rate->rank() != 0) {
-    throw Error("update: the learning rate has shape {}. Pass a number or a tensor of rank 0.", rate->shape());
-  }
-  if (const auto number = learning_rate.number.as<double>();
-      rate == nullptr && !(std::isfinite(number) && number >= 0)) {
-    throw Error("update: the learning rate is {}, but must be finite and not negative.", number);
-  }
+  require_learning_rate(learning_rate);
   if (gradients.size() != entries_.size()) {
     throw Error("update: there are {} gradients for {} parameters. Pass a tree like the parameters'.", gradients.size(),
                 entries_.size());
@@ -130,11 +105,7 @@ DTENSOR_INLINE void AnyOptimizer::trace_update(std::span<const AnyTensor> operan
   const auto read = [&](const AnyVariable& variable) { return trace.read(trace.touch(variable)); };
   const Values values = trace.values_of(operands);
   for (std::size_t i = 0; i < entries_.size(); ++i) {
-    const Value parameter = read(entries_[i].parameter);
-    if (values[i].shape() != parameter.shape() || (is_float(parameter.dtype()) && !is_float(values[i].dtype()))) {
-      throw Error("update: the parameter '{}' is {}{}, but its gradient is {}{}. Pass a float of that shape.",
-                  entries_[i].path, parameter.dtype(), parameter.shape(), values[i].dtype(), values[i].shape());
-    }
+    require_gradient(fmt::format("the parameter '{}'", entries_[i].path), read(entries_[i].parameter), values[i]);
   }
 
   const Value count = read(updates_) + 1;

@@ -61,7 +61,7 @@ struct UpdateOperands {
   bool decays = true;
 };
 
-/// The new parameter, and then the new slots: one elementwise formula.
+/// The new parameter, and then the new slots: one elementwise formula. A sparse gradient changes only its rows.
 Values apply_rule(const UpdateRule& rule, const UpdateOperands& operands);
 
 }  // namespace detail

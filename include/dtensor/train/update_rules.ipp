@@ -1,6 +1,8 @@
 #pragma once
 #include <cmath>
 #include <dtensor/graph/primitives/elementwise.hpp>
+#include <dtensor/graph/primitives/embedding.hpp>
+#include <dtensor/graph/primitives/sparse.hpp>
 #include <dtensor/train/update_rules.hpp>
 
 namespace dtensor {
@@ -44,7 +46,8 @@ DTENSOR_INLINE std::vector<std::string_view> slot_names(const UpdateRule& rule) 
   return {"mean", "mean_square"};
 }
 
-DTENSOR_INLINE Values apply_rule(const UpdateRule& rule, const UpdateOperands& operands) {
+/// Elementwise, and so at the entries of sparse operands.
+inline Values update_formula(const UpdateRule& rule, const UpdateOperands& operands) {
   // Factors are worked out in f64, and ahead of the formula so that they do not break it up.
   const DType dtype = widened(operands.parameter.dtype());
   const auto factor = [&](Value value) { return build::astype(value, dtype); };
@@ -79,6 +82,18 @@ DTENSOR_INLINE Values apply_rule(const UpdateRule& rule, const UpdateOperands& o
     direction = sgd.nesterov ? gradient + results[0] * sgd.momentum : results[0];
   }
   results.insert(results.begin(), build::astype(parameter - direction * rate, operands.parameter.dtype()));
+  return results;
+}
+
+DTENSOR_INLINE Values apply_rule(const UpdateRule& rule, const UpdateOperands& operands) {
+  if (!is_sparse(operands.gradient)) return update_formula(rule, operands);
+  UpdateOperands rows = operands;
+  rows.parameter = build::sample(rows.gradient, rows.parameter);
+  for (Value& slot : rows.slots) slot = build::sample(rows.gradient, slot);
+  Values results = update_formula(rule, rows);
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    results[i] = build::replace_rows(i == 0 ? operands.parameter : operands.slots[i - 1], results[i]);
+  }
   return results;
 }
 

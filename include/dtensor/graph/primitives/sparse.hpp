@@ -39,7 +39,6 @@ Value entry_count(Value x);
 /// Of two sparse values, these have the entries of either. With a dense operand they are dense.
 Value sparse_add(Value x, Value y);
 Value sparse_subtract(Value x, Value y);
-/// Of two sparse values.
 Value sparse_maximum(Value x, Value y);
 Value sparse_minimum(Value x, Value y);
 /// Has the entries of all its sparse operands.
@@ -47,7 +46,7 @@ Value sparse_multiply(Value x, Value y);
 
 /// Of rank 2 both, in the dtype of `dense`.
 Value sparse_product(Value matrix, Value dense, SparseProductForm form);
-/// One operand is a sparse matrix, and the other a dense matrix or vector.
+/// One operand is a sparse matrix, and the other dense.
 Value sparse_matmul(Value x, Value y);
 
 }  // namespace build

@@ -251,6 +251,14 @@ inline Value sparse_union(Value x, Value y) {
   return emit(SparseAdd(), {build::astype(x, dtype), build::astype(y, dtype)});
 }
 
+inline Value as_dense(Value x) { return is_sparse(x) ? build::to_dense(x) : x; }
+
+/// `op` wherever either operand has a value.
+inline Value over_either(Value (*op)(Value, Value), Value x, Value y) {
+  if (!is_sparse(x) || !is_sparse(y)) return op(as_dense(x), as_dense(y));
+  return op(build::sample(build::stop_gradient(sparse_union(x, y)), x), y);
+}
+
 inline Value summed_over(Value x, const Axes& axes, bool keepdims, bool sparse) {
   const Shape summed = axes.resolve(x.rank());
   Shape dims;
@@ -327,21 +335,16 @@ DTENSOR_INLINE Value entry_count(Value x) {
 }
 
 DTENSOR_INLINE Value sparse_add(Value x, Value y) {
-  if (is_sparse(x) && is_sparse(y)) return sparse_union(x, y);
-  return is_sparse(x) ? to_dense(x) + y : x + to_dense(y);
+  return is_sparse(x) && is_sparse(y) ? sparse_union(x, y) : as_dense(x) + as_dense(y);
 }
 
 DTENSOR_INLINE Value sparse_subtract(Value x, Value y) {
-  if (is_sparse(x) && is_sparse(y)) return sparse_union(x, -astype(y, promote(x.dtype(), y.dtype())));
-  return is_sparse(x) ? to_dense(x) - y : x - to_dense(y);
+  if (!is_sparse(x) || !is_sparse(y)) return as_dense(x) - as_dense(y);
+  return sparse_union(x, -astype(y, promote(x.dtype(), y.dtype())));
 }
 
-DTENSOR_INLINE Value sparse_maximum(Value x, Value y) {
-  return maximum(sample(stop_gradient(sparse_union(x, y)), x), y);
-}
-DTENSOR_INLINE Value sparse_minimum(Value x, Value y) {
-  return minimum(sample(stop_gradient(sparse_union(x, y)), x), y);
-}
+DTENSOR_INLINE Value sparse_maximum(Value x, Value y) { return over_either(maximum, x, y); }
+DTENSOR_INLINE Value sparse_minimum(Value x, Value y) { return over_either(minimum, x, y); }
 
 DTENSOR_INLINE Value sparse_multiply(Value x, Value y) {
   if (!is_sparse(x) || !is_sparse(y) || pattern_source(x) == pattern_source(y)) return x * y;

@@ -149,18 +149,19 @@ DTENSOR_INLINE Value sparse_matmul(Value x, Value y) {
   const bool transposed = is_sparse(y);
   const Value matrix = transposed ? y : x;
   Value dense = transposed ? x : y;
-  if (matrix.rank() != 2 || matrix.type().sparse_rank != 2 || dense.rank() < 1 || dense.rank() > 2) {
-    throw Error("the sparse operand needs rank 2 with both dimensions indexed, and the dense one rank 1 or 2.");
+  if (matrix.rank() != 2 || matrix.type().sparse_rank != 2 || dense.rank() == 0) {
+    throw Error("the sparse operand needs rank 2 with both dimensions indexed, and the dense one rank 1 or more.");
   }
-  if (x.shape().back() != y.shape()[0]) {
+  const int summed = std::max(0, dense.rank() - (transposed ? 1 : 2));
+  if (dense.shape()[summed] != matrix.shape()[transposed ? 0 : 1]) {
     throw Error("shapes {} and {} do not multiply: {} is not {}. Transpose one, or make them equal.", x.shape(),
-                y.shape(), x.shape().back(), y.shape()[0]);
+                y.shape(), x.shape().back(), y.shape()[transposed ? 0 : summed]);
   }
-  const bool is_vector = dense.rank() == 1;
-  dense = astype(dense, promote(x.dtype(), y.dtype()));
-  if (is_vector) return squeeze(sparse_product(matrix, expand_dims(dense, 1), {transposed}), 1);
-  return transposed ? reverse_axes(sparse_product(matrix, reverse_axes(dense), {true}))
-                    : sparse_product(matrix, dense, {});
+  // All other dimensions of the dense operand are its columns.
+  dense = move_axis(astype(dense, promote(x.dtype(), y.dtype())), summed, 0);
+  const Shape columns = std::span(dense.shape()).subspan(1);
+  const Value product = sparse_product(matrix, reshape(dense, {dense.shape()[0], columns.elements()}), {transposed});
+  return move_axis(reshape(product, with_length(dense.shape(), product.shape()[0])), 0, summed);
 }
 
 }  // namespace build

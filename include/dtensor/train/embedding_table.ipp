@@ -1,0 +1,104 @@
+#pragma once
+#include <dtensor/graph/primitives/elementwise.hpp>
+#include <dtensor/tensor/traced_call.hpp>
+#include <dtensor/train/embedding_table.hpp>
+#include <dtensor/train/slots.hpp>
+
+namespace dtensor {
+
+DTENSOR_INLINE std::string to_string(const EmbeddingAttributes& attributes) {
+  return fmt::format("{}table {}{}", attributes.slot_id ? fmt::format("slot {} of ", *attributes.slot_id) : "",
+                     attributes.table_id, attributes.dirty ? " (dirty)" : "");
+}
+
+namespace detail {
+
+inline const AnyTensor& checked_table(const AnyTensor& initial, const UpdateRule& rule, int table_id) {
+  require_valid("EmbeddingTable", rule);
+  require_untraced("EmbeddingTable");
+  stored_state("EmbeddingTable", initial);
+  if (initial.rank() != 2 || !is_float(initial.dtype())) {
+    throw Error("EmbeddingTable: the first value is {}, but must be floats [rows, width].", to_string(initial));
+  }
+  if (table_id < 0) throw Error(ErrorCode::out_of_range, "EmbeddingTable: table_id is {}. Use 0 or more.", table_id);
+  return initial;
+}
+
+DTENSOR_INLINE AnyEmbeddingTable::AnyEmbeddingTable(const AnyTensor& initial, const UpdateRule& rule, int table_id)
+    : rule_(rule),
+      rule_key_(dtensor::to_string(rule)),
+      weights_(variable_holding(checked_table(initial, rule, table_id))),
+      updates_(update_counter(weights_)),
+      function_(make_function(engine_of(weights_))) {
+  weights_.set_embedding_attributes({table_id});
+  int slot_id = 0;
+  for (const std::string_view name : slot_names(rule)) {
+    const AnyVariable slot = zero_slot(weights_, weights_.layout());
+    slot.set_embedding_attributes({table_id, slot_id++});
+    slots_.emplace(name, slot);
+  }
+  updates_.set_embedding_attributes({table_id, slot_id});
+}
+
+DTENSOR_INLINE int AnyEmbeddingTable::table_id() const { return weights_.embedding_attributes().value().table_id; }
+
+DTENSOR_INLINE bool AnyEmbeddingTable::is_dirty() const {
+  const std::vector<NamedLeaf> leaves = named_leaves(walk_of(*this));
+  return std::any_of(leaves.begin(), leaves.end(),
+                     [](const NamedLeaf& leaf) { return leaf.variable.value().embedding_attributes().value().dirty; });
+}
+
+DTENSOR_INLINE const AnyVariable& AnyEmbeddingTable::slot_variable(std::string_view name) const {
+  const auto found = slots_.find(name);
+  if (found != slots_.end()) return found->second;
+  throw Error("slot: {} has no slot '{}'. It has {}.", rule_, name,
+              slots_.empty() ? "none" : join(slot_names(rule_), " and "));
+}
+
+DTENSOR_INLINE void AnyEmbeddingTable::apply(const AnyTensor& gradient, Operand learning_rate, Site site) const {
+  require_learning_rate(learning_rate);
+  if (!gradient.has_value()) throw Error("update: the gradient has no value. Pass what `gradient` returns.");
+  CallInputs call;
+  call.operands = {gradient, learning_rate};
+  call_function(*function_, call, [&](std::span<const AnyTensor> operands, std::span<const AnyVariable> /*passed*/) {
+    trace_update(operands, site);
+    return CallResult{};
+  });
+}
+
+DTENSOR_INLINE void AnyEmbeddingTable::trace_update(std::span<const AnyTensor> operands, Site site) const {
+  Trace& trace = *current_trace();
+  trace.begin_op("update", site);
+  std::vector<AnyVariable> variables{weights_};
+  for (const std::string_view name : slot_names(rule_)) variables.push_back(slot_variable(name));
+  Values old;
+  for (const AnyVariable& variable : variables) old.push_back(trace.read(trace.touch(variable)));
+  const Values given = trace.values_of(operands);
+  require_gradient("the table", old[0], given[0]);
+
+  const Layout layout = weights_.layout();
+  const Value count = trace.read(trace.touch(updates_)) + 1;
+  const Values updated =
+      apply_rule(rule_, {old[0], build::copy_to_mesh(given[0], layout), Values(old.begin() + 1, old.end()),
+                         build::move_to_mesh(given[1], layout.mesh()), count});
+  for (std::size_t i = 0; i < variables.size(); ++i) trace.write(trace.touch(variables[i]), updated[i]);
+  trace.write(trace.touch(updates_), count);
+}
+
+DTENSOR_INLINE std::map<int, std::vector<AnyVariable>> variables_by_table(TreeWalk tree) {
+  std::map<std::pair<int, std::optional<int>>, NamedLeaf> places;
+  for (const NamedLeaf& leaf : named_leaves(tree)) {
+    const auto attributes = leaf.variable ? leaf.variable->embedding_attributes() : std::nullopt;
+    if (!attributes) continue;
+    const NamedLeaf& first = places.try_emplace({attributes->table_id, attributes->slot_id}, leaf).first->second;
+    if (real_state(first.variable.value()) == real_state(*leaf.variable)) continue;
+    throw Error("variables_by_table: both '{}' and '{}' are {}. Give each table an id of its own.", first.path,
+                leaf.path, EmbeddingAttributes{attributes->table_id, attributes->slot_id});
+  }
+  std::map<int, std::vector<AnyVariable>> tables;
+  for (const auto& [place, leaf] : places) tables[place.first].push_back(leaf.variable.value());
+  return tables;
+}
+
+}  // namespace detail
+}  // namespace dtensor
