@@ -3,6 +3,8 @@ set(dtensor_package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/dtensor)
 # Applies the project's own warnings to a target. They are private, so users never inherit them.
 function(dtensor_strict target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wshadow -Wnon-virtual-dtor -Woverloaded-virtual)
+  # GCC 12 raises this one inside std::optional and std::shared_ptr, on values that are set.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   if(DTENSOR_WARNINGS_AS_ERRORS)
     target_compile_options(${target} PRIVATE -Werror)
   endif()
