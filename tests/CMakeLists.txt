@@ -82,6 +82,7 @@ add_test(NAME hello COMMAND hello)
 set_tests_properties(hello PROPERTIES PASS_REGULAR_EXPRESSION "0, 0.*5, 12")
 dtensor_test(passes dtensor::dtensor nlohmann_json::nlohmann_json)
 dtensor_test(train dtensor_examples)
+add_test(NAME train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/train/command.sh $<TARGET_FILE:train_gpt>)
 
 dtensor_test(io dtensor::dtensor nlohmann_json::nlohmann_json)
 add_dependencies(test_io dtensor_tool)

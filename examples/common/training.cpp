@@ -1,8 +1,21 @@
 #include "training.hpp"
 
+#include <strings.h>
+
 #include <algorithm>
 
 namespace gpt {
+namespace {
+
+std::string_view strategy_of(const std::string& axis, std::string_view fallback) {
+  const auto is_called = [&](const std::string& name) { return strcasecmp(axis.c_str(), name.c_str()) == 0; };
+  if (is_called("model")) return "tensor";
+  if (is_called("stage")) return "pipeline";
+  const auto found = std::ranges::find_if(strategies(), is_called);
+  return found != strategies().end() ? *found : fallback;
+}
+
+}  // namespace
 
 const std::vector<std::string>& strategies() {
   static const std::vector<std::string> names{"data", "tensor", "fsdp", "pipeline"};
@@ -12,10 +25,7 @@ const std::vector<std::string>& strategies() {
 Placement placement_for(const dt::Mesh& mesh, std::string_view fallback) {
   Placement placement;
   for (const auto& [axis, size] : mesh.axes()) {
-    std::string_view strategy = std::ranges::count(strategies(), axis) > 0 ? axis : fallback;
-    if (axis == "model") strategy = "tensor";
-    if (axis == "stage") strategy = "pipeline";
-
+    const std::string_view strategy = strategy_of(axis, fallback);
     if (strategy == "data" || strategy == "fsdp") placement.batch_axes.push_back(axis);
     if (strategy == "fsdp") placement.shard_axes.push_back(axis);
     if (strategy == "tensor") placement.model_axes.push_back(axis);
