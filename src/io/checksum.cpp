@@ -56,6 +56,7 @@ crc_of_words(std::span<const std::byte>& bytes, std::uint32_t crc) {
 
 std::uint64_t xxh3(std::span<const iovec> parts) {
 #if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) return xxh3_of_parts_avx512(parts.data(), parts.size());
   if (__builtin_cpu_supports("avx2")) return xxh3_of_parts_avx2(parts.data(), parts.size());
 #endif
   return xxh3_of_parts(parts.data(), parts.size());

@@ -232,19 +232,17 @@ class FolderWriter final : public Writer {
     file.close();
   }
 
-  /// Returns the checksums. Each block is hashed just after the kernel has copied it, while it is still in the cache.
+  /// Returns the checksums. A chunk is hashed just after the kernel has copied it, while it is still in the cache. It
+  /// is written in one call, since that gives it large pages in the page cache, which read back faster.
   std::string write_array(const File& file, std::int64_t offset, const SourceArray& array, ProgressMeter& meter) const {
     std::string hashes;
     std::vector<std::byte> buffer;
     for (std::int64_t i = 0; i < array.chunk_count(); ++i, offset += chunk_bytes) {
       const std::span<const std::byte> chunk = array.chunk(i, buffer);
+      write_data(file, offset, chunk, plan().options.sync, meter);
       for (std::int64_t done = 0; done < std::ssize(chunk); done += block_bytes) {
-        const auto block = chunk.subspan(done, std::min(block_bytes, std::ssize(chunk) - done));
-        file.write(offset + done, block);
-        hashes += hash_text(xxh3(block));
+        hashes += hash_text(xxh3(chunk.subspan(done, std::min(block_bytes, std::ssize(chunk) - done))));
       }
-      if (plan().options.sync && std::ssize(chunk) == chunk_bytes) file.start_sync(offset, chunk_bytes);
-      meter.advance(std::ssize(chunk));
     }
     return hashes;
   }

@@ -17,5 +17,6 @@ static std::uint64_t xxh3_of_parts(const iovec* parts, std::size_t count) {
 }
 
 std::uint64_t xxh3_of_parts_avx2(const iovec* parts, std::size_t count);
+std::uint64_t xxh3_of_parts_avx512(const iovec* parts, std::size_t count);
 
 }  // namespace dtensor::detail::io
