@@ -44,29 +44,11 @@ struct RowLoops {
                              double epsilon) = nullptr;
 };
 
-/// How many entries ahead a sparse product fetches rows.
-inline constexpr Index sparse_lookahead = 16;
-
-/// The entries of a row come after those of the row before, up to `end`.
-struct SparseRow {
-  Index offset;
-  Index end;
-};
-
-/// Entries of a sparse matrix. Each pairs a row of `by_row` with one of `by_column`, which have contiguous columns.
-struct SparseBlock {
-  const SparseRow* rows;
-  Index row_count;
-  /// Into `by_column`, for each entry and then `sparse_lookahead` more.
-  const Index* offsets;
-  const void* values;
-  void* by_row;
-  void* by_column;
-  Index columns;
-};
+struct SparseBlock;
 using SparseLoop = void (*)(const SparseBlock& block);
 
-/// These add each value times one of its rows to the other: to that of `by_row`, or to that of `by_column`.
+/// `combine` sets each row of `by_row` to the sum of its values times their rows of `by_column`. `spread` adds each value
+/// times its row of `by_row` to that of `by_column`.
 struct SparseLoops {
   SparseLoop combine = nullptr;
   SparseLoop spread = nullptr;

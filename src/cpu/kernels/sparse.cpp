@@ -1,6 +1,7 @@
-// The arithmetic of a sparse matrix times a dense one. Memory latency bounds it, so rows are fetched well ahead.
+// The arithmetic of a sparse matrix times a dense one. Memory latency bounds it, so rows are fetched well ahead, and
+// all other work happens while they arrive.
 #include "cpu/kernels/simd.hpp"
-#include "cpu/loops.hpp"
+#include "cpu/sparse_block.hpp"
 
 namespace dtensor::cpu::DTENSOR_ISA {
 namespace {
@@ -8,54 +9,88 @@ namespace {
 constexpr int line_bytes = 64;
 /// The most vectors of a row that stay in registers.
 constexpr int strip_vectors = 8;
+/// How many entries ahead their rows are fetched, if those are short, and how many the entries themselves.
+constexpr int rows_ahead = 64;
+constexpr int entries_ahead = 256;
 
-/// Works on `vectors` vectors of each row from column `first`. Unless `whole`, the last is cut short by the row's end.
+/// Divides keys by the width with a multiplication.
+class Keys {
+ public:
+  explicit Keys(Index width) : width_(width), reciprocal_(~std::uint64_t{0} / static_cast<std::uint64_t>(width)) {}
+
+  [[nodiscard]] Index row(Index key) const {
+    __extension__ using Wide = unsigned __int128;
+    const auto row_or_one_less = static_cast<Index>(Wide{reciprocal_} * static_cast<std::uint64_t>(key) >> 64U);
+    return row_or_one_less + static_cast<Index>(key - row_or_one_less * width_ >= width_);
+  }
+  [[nodiscard]] Index column(Index key) const { return key - row(key) * width_; }
+
+ private:
+  Index width_;
+  std::uint64_t reciprocal_;
+};
+
+/// `vectors` vectors of a row. Unless `whole`, the last has only `last_lanes`. With no vectors, it is one number.
+template <class T, int vectors, bool whole>
+struct Strip {
+  using V = std::conditional_t<vectors == 0, T, Vector<T>>;
+  static constexpr int parts = vectors == 0 ? 1 : vectors;
+  static constexpr int lines = (parts * static_cast<int>(sizeof(V)) + line_bytes - 1) / line_bytes;
+
+  [[nodiscard]] Index lanes_in(int part) const { return whole || part < parts - 1 ? lanes<T> : last_lanes; }
+  [[nodiscard]] V read(const T* row, int part) const {
+    if constexpr (vectors == 0) return *row;
+    if constexpr (vectors > 0) return load<V>(row + part * lanes<T>, lanes_in(part));
+  }
+  void write(T* row, int part, V value) const {
+    if constexpr (vectors == 0) *row = value;
+    if constexpr (vectors > 0) store(row + part * lanes<T>, value, lanes_in(part));
+  }
+  [[nodiscard]] static V add_product(T weight, V factor, V sum) {
+    if constexpr (vectors == 0) return weight * factor + sum;
+    if constexpr (vectors > 0) return multiply_add(splat<V>(weight), factor, sum);
+  }
+
+  Index last_lanes;
+};
+
+/// Works on one strip of each row, from column `first`.
 template <class T, bool spreads, int vectors, bool whole>
-void multiply_strip(const SparseBlock& block, Index first) {
-  using V = Vector<T>;
-  const Index last_lanes = whole ? lanes<T> : block.columns - first - (vectors - 1) * lanes<T>;
-  const auto lanes_in = [&](int v) DTENSOR_BODY { return v == vectors - 1 ? last_lanes : lanes<T>; };
+[[gnu::flatten]] void multiply_strip(const SparseBlock& given, Index first) {
+  using S = Strip<T, vectors, whole>;
+  const SparseBlock block = given;  // A copy that no store can change.
+  const S strip{block.columns - first - (vectors - 1) * lanes<T>};
+  const Keys keys(block.width);
+  const auto row_of = [&](const SparseOperand& matrix, Index row) {
+    return static_cast<T*>(matrix.data) + (row - matrix.origin) * matrix.stride + first;
+  };
   const auto* values = static_cast<const T*>(block.values);
-  const Index* offsets = block.offsets;
-  T* by_column = static_cast<T*>(block.by_column) + first;
   Index entry = 0;
-  for (const SparseRow* row = block.rows; row < block.rows + block.row_count; ++row) {
-    T* own = static_cast<T*>(block.by_row) + row->offset + first;
-    V held[vectors];
+  for (Index row = block.first_row; row < block.last_row; ++row) {
+    if (spreads && entry == block.count) return;
+    if (spreads) row = keys.row(block.keys[entry]);
+    T* own = row_of(block.by_row, row);
+    typename S::V held[S::parts]{};
 #pragma GCC unroll 8
-    for (int v = 0; v < vectors; ++v) held[v] = load<V>(own + v * lanes<T>, lanes_in(v));
-    for (const Index end = row->end; entry < end; ++entry) {
-      const auto* ahead = reinterpret_cast<const char*>(by_column + offsets[entry + sparse_lookahead]);
+    for (int v = 0; v < S::parts && spreads; ++v) held[v] = strip.read(own, v);
+    const Index start = row * block.width;
+    for (; entry < block.count && block.keys[entry] - start < block.width; ++entry) {
+      const auto later = [&](Index distance) { return entry + distance < block.count ? entry + distance : entry; };
+      __builtin_prefetch(block.keys + later(entries_ahead));
+      __builtin_prefetch(values + later(entries_ahead));
+      const T* ahead = row_of(block.by_column, keys.column(block.keys[later(S::lines > 4 ? rows_ahead / 2 : rows_ahead)]));
 #pragma GCC unroll 8
-      for (int byte = 0; byte < vectors * vector_bytes; byte += line_bytes) __builtin_prefetch(ahead + byte);
-      const V weight = splat<V>(values[entry]);
-      T* other = by_column + offsets[entry];
+      for (int line = 0; line < S::lines; ++line) __builtin_prefetch(reinterpret_cast<const char*>(ahead) + line * line_bytes);
+      T* other = row_of(block.by_column, block.keys[entry] - start);
+      const T weight = values[entry];
 #pragma GCC unroll 8
-      for (int v = 0; v < vectors; ++v) {
-        const V theirs = load<V>(other + v * lanes<T>, lanes_in(v));
-        if constexpr (spreads) store(other + v * lanes<T>, multiply_add(weight, held[v], theirs), lanes_in(v));
-        if constexpr (!spreads) held[v] = multiply_add(weight, theirs, held[v]);
+      for (int v = 0; v < S::parts; ++v) {
+        if constexpr (spreads) strip.write(other, v, S::add_product(weight, held[v], strip.read(other, v)));
+        if constexpr (!spreads) held[v] = S::add_product(weight, strip.read(other, v), held[v]);
       }
     }
 #pragma GCC unroll 8
-    for (int v = 0; v < vectors && !spreads; ++v) store(own + v * lanes<T>, held[v], lanes_in(v));
-  }
-}
-
-template <class T, bool spreads>
-void multiply_vector(const SparseBlock& block) {
-  const auto* values = static_cast<const T*>(block.values);
-  T* by_column = static_cast<T*>(block.by_column);
-  Index entry = 0;
-  for (const SparseRow* row = block.rows; row < block.rows + block.row_count; ++row) {
-    T& own = static_cast<T*>(block.by_row)[row->offset];
-    T held = own;
-    for (const Index end = row->end; entry < end; ++entry) {
-      __builtin_prefetch(by_column + block.offsets[entry + sparse_lookahead]);
-      if constexpr (spreads) by_column[block.offsets[entry]] += values[entry] * held;
-      if constexpr (!spreads) held += values[entry] * by_column[block.offsets[entry]];
-    }
-    if constexpr (!spreads) own = held;
+    for (int v = 0; v < S::parts && !spreads; ++v) strip.write(own, v, held[v]);
   }
 }
 
@@ -69,7 +104,7 @@ void multiply_from(const SparseBlock& block, Index first) {
 
 template <class T, bool spreads>
 void multiply(const SparseBlock& block) {
-  if (block.columns == 1) return multiply_vector<T, spreads>(block);
+  if (block.columns == 1) return multiply_strip<T, spreads, 0, true>(block, 0);
   multiply_from<T, spreads, strip_vectors>(block, 0);
 }
 
