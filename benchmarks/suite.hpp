@@ -5,6 +5,7 @@
 #include "workloads/gpt2.hpp"
 #include "workloads/op_families.hpp"
 #include "workloads/planning.hpp"
+#include "workloads/sparse.hpp"
 #include "workloads/training.hpp"
 
 namespace bench {
@@ -25,6 +26,7 @@ void run_suite(const dt::Runtime<B>& runtime, const Options& options) {
   add_gpt2(workloads, setup);
   add_training(workloads, setup);
   add_checkpoints(workloads, setup);
+  add_sparse(workloads, setup);
   add_planning(workloads);
   add_op_families(workloads, setup);
   const Team team{.wait = [&] { runtime.synchronize(); },

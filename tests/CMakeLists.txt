@@ -53,7 +53,7 @@ target_sources(dtensor_contract INTERFACE $<TARGET_OBJECTS:dtensor_contract_case
 
 dtensor_test(runtime dtensor_contract dtensor::dtensor)
 dtensor_test(tensor dtensor::dtensor)
-dtensor_test(sparse dtensor::dtensor)
+include(sparse/tests.cmake)
 dtensor_test(function dtensor::dtensor)
 dtensor_test(interop dtensor::dtensor Eigen3::Eigen dlpack::dlpack)
 

@@ -15,6 +15,10 @@ std::string with_default(const std::string& help, const std::string& value) {
   return value.empty() ? help : fmt::format("{} (default {})", help, value);
 }
 
+[[noreturn]] void refuse(std::string_view argument) {
+  throw dtensor::Error("'{}' is not an option. Put quotes round a value with spaces.", argument);
+}
+
 }  // namespace
 
 void CommandLine::flag(const char* name, bool& value, const std::string& help) {
@@ -23,6 +27,11 @@ void CommandLine::flag(const char* name, bool& value, const std::string& help) {
 
 void CommandLine::text(const char* name, const char* placeholder, std::string& value, const std::string& help) {
   options_.push_back({name, placeholder, with_default(help, value), [&value](std::string_view text) { value = text; }});
+}
+
+void CommandLine::operand(const char* name, const char* placeholder, std::string& value, const std::string& help) {
+  operand_ = static_cast<int>(options_.size());
+  text(name, placeholder, value, help);
 }
 
 void CommandLine::choice(const char* name, std::string& value, const std::vector<std::string>& choices,
@@ -82,22 +91,24 @@ bool CommandLine::parse(int argc, char** argv) {
   table.push_back({"help", no_argument, nullptr, 'h'});
   table.push_back({});
 
-  // With "+" options end at the first other argument, and with ":" getopt_long prints nothing itself.
-  for (int code = 0, at = optind; (code = getopt_long(argc, argv, "+:h", table.data(), nullptr)) != -1; at = optind) {
+  // With "-" an argument that is no option has code 1, and with ":" getopt_long prints nothing itself.
+  for (int code = 0, at = optind; (code = getopt_long(argc, argv, "-:h", table.data(), nullptr)) != -1; at = optind) {
     if (code == 'h') return false;
     if (code == ':') throw dtensor::Error("{} needs a value.", argv[at]);
     if (code == '?') throw dtensor::Error("'{}' is not an option.", argv[at]);
-    Option& found = options_[code - first_code];
+    if (code == 1 && (operand_ < 0 || options_[operand_].given)) refuse(argv[at]);
+    Option& found = options_[code == 1 ? operand_ : code - first_code];
     found.set(optarg != nullptr ? optarg : "");
     found.given = true;
   }
-  if (optind < argc) throw dtensor::Error("'{}' is not an option. Put quotes round a value with spaces.", argv[optind]);
+  if (optind < argc) refuse(argv[optind]);
   return true;
 }
 
 void CommandLine::print_help(std::string_view program) const {
   constexpr std::size_t column = 22;
-  fmt::print("{}\n\nUsage: {} [options]\n\n", purpose_, program);
+  const std::string alone = operand_ < 0 ? "" : fmt::format(" [{}]", options_[operand_].placeholder);
+  fmt::print("{}\n\nUsage: {} [options]{}\n\n", purpose_, program, alone);
   for (const Option& each : options_) {
     const std::string usage = fmt::format("--{} {}", each.name, each.placeholder);
     if (usage.size() > column) fmt::print("  {}\n", usage);

@@ -18,6 +18,8 @@ class CommandLine {
   void flag(const char* name, bool& value, const std::string& help);
   /// `placeholder` stands for the value in the help, as in "--text FILE".
   void text(const char* name, const char* placeholder, std::string& value, const std::string& help);
+  /// As `text`, but the value may also stand alone, without the option's name. For one option at most.
+  void operand(const char* name, const char* placeholder, std::string& value, const std::string& help);
   /// One of `choices`, typed in any letter case.
   void choice(const char* name, std::string& value, const std::vector<std::string>& choices, const std::string& help);
   /// A number from `least` to `most`. A default outside them means that there is none to show.
@@ -53,6 +55,8 @@ class CommandLine {
 
   std::string purpose_;
   std::vector<Option> options_;
+  /// Into `options_`, or -1.
+  int operand_ = -1;
 };
 
 }  // namespace examples

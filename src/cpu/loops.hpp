@@ -47,8 +47,8 @@ struct RowLoops {
 struct SparseBlock;
 using SparseLoop = void (*)(const SparseBlock& block);
 
-/// `combine` sets each row of `by_row` to the sum of its values times their rows of `by_column`. `spread` adds each value
-/// times its row of `by_row` to that of `by_column`.
+/// `combine` sets each row of `by_row` to the sum of its values times their rows of `by_column`. `spread` adds each
+/// value times its row of `by_row` to that of `by_column`.
 struct SparseLoops {
   SparseLoop combine = nullptr;
   SparseLoop spread = nullptr;

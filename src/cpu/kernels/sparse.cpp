@@ -78,9 +78,11 @@ template <class T, bool spreads, int vectors, bool whole>
       const auto later = [&](Index distance) { return entry + distance < block.count ? entry + distance : entry; };
       __builtin_prefetch(block.keys + later(entries_ahead));
       __builtin_prefetch(values + later(entries_ahead));
-      const T* ahead = row_of(block.by_column, keys.column(block.keys[later(S::lines > 4 ? rows_ahead / 2 : rows_ahead)]));
+      const T* ahead =
+          row_of(block.by_column, keys.column(block.keys[later(S::lines > 4 ? rows_ahead / 2 : rows_ahead)]));
 #pragma GCC unroll 8
-      for (int line = 0; line < S::lines; ++line) __builtin_prefetch(reinterpret_cast<const char*>(ahead) + line * line_bytes);
+      for (int line = 0; line < S::lines; ++line)
+        __builtin_prefetch(reinterpret_cast<const char*>(ahead) + line * line_bytes);
       T* other = row_of(block.by_column, block.keys[entry] - start);
       const T weight = values[entry];
 #pragma GCC unroll 8

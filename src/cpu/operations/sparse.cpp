@@ -60,9 +60,12 @@ class SparseOperation final : public Operation {
     const Index* all = keys(frame);
     const Index* first = std::lower_bound(all, all + keys_.shape[0], first_row * kernel_.width);
     const Index* last = std::lower_bound(first, all + keys_.shape[0], last_row * kernel_.width);
-    const auto operand = [&](const View& view) { return SparseOperand{frame.address(view), view.origin[0], view.strides[0]}; };
+    const auto operand = [&](const View& view) {
+      return SparseOperand{frame.address(view), view.origin[0], view.strides[0]};
+    };
     loop_({first, frame.address(values_) + (first - all) * size_of(values_.dtype), last - first,
-           std::max<Index>(kernel_.width, 1), operand(by_row_), operand(by_column_), output_.shape[1], first_row, last_row});
+           std::max<Index>(kernel_.width, 1), operand(by_row_), operand(by_column_), output_.shape[1], first_row,
+           last_row});
   }
 
   const backend::SparseContract& kernel_;
