@@ -16,7 +16,7 @@ struct Block {
 
 }  // namespace
 
-TEST_CASE_METHOD(Devices, "a cached plan never replays an old argument", "[pitfall18]") {
+TEST_CASE_METHOD(Devices, "a function's plan replays no old number, tensor, Static or dtype", "[pitfall18]") {
   const Tensor v = vector({1, 3});
   const auto scaled = dt::compile(cpu, [](const Tensor& a, const Tensor& k) { return dt::sum(a) * k; });
   for (const int k : {2, 3, 4}) CHECK(numbers(scaled(v, k)) == Numbers{4.0 * k});
@@ -31,16 +31,6 @@ TEST_CASE_METHOD(Devices, "a cached plan never replays an old argument", "[pitfa
     CHECK(dt::to_host(total(x, dt::Static{0}, dt::Static{false})) == tensor_of({2}, {2, 4}, dtype));
     CHECK(dt::to_host(total(x, dt::Static{1}, dt::Static{false})) == tensor_of({2}, {1, 5}, dtype));
     CHECK(dt::to_host(total(x, dt::Static{1}, dt::Static{true})) == tensor_of({2, 1}, {1, 5}, dtype));
-  }
-}
-
-TEST_CASE_METHOD(Devices, "axis order and device order belong to a function's key", "[pitfall19]") {
-  const auto twice = dt::compile(cpu, [](const Tensor& t) { return t + t; });
-  const dt::HostTensor want = dt::to_host(count({4, 4}, "-,-") * 2.0);
-  for (const dt::Layout& layout : {on("x,y"), on("y,x"), dt::Layout(dt::Mesh("x=2,y=2", {3, 2, 1, 0}), "x,y")}) {
-    const Tensor y = twice(dt::distribute(cpu, counting({4, 4}), layout));
-    CHECK(dt::to_host(y) == want);
-    CHECK(y.layout() == layout);
   }
 }
 

@@ -123,6 +123,26 @@ TEST_CASE_METHOD(Devices, "a replicated output counts once in a gradient, beside
   CHECK(numbers(gradients[1]) == Numbers{3, 3, 3});
 }
 
+TEST_CASE_METHOD(Devices, "a tensor that shard code captures is whole on each device, and has a gradient") {
+  const std::string layout = GENERATE("-,-", "y,x");
+  const auto mapped = [&](const Tensor& x, const Tensor& w) {
+    return dt::map_shards([&](const Tensor& rows) { return dt::matmul(dt::matmul(rows, w), w); }, x, on("x,-"));
+  };
+  const auto plain = [](const Tensor& x, const Tensor& w) { return dt::matmul(dt::matmul(x, w), w); };
+  const Tensors in{count({5, 2}, "x,-"), count({2, 2}, layout)};
+  const auto gradient = [](const auto& f) {
+    return dt::grad([f](const Tensors& p) { return dt::sum(f(p[0], p[1])); });
+  };
+  CHECK(numbers(mapped(in[0], in[1])) == numbers(plain(in[0], in[1])));
+  for (const Tensors& got : {gradient(mapped)(in), dt::compile(cpu, gradient(mapped))(in)}) {
+    for (const int i : {0, 1}) CHECK(numbers(got[i]) == numbers(gradient(plain)(in)[i]));
+    CHECK(got[1].layout() == on(layout));
+  }
+  const dt::StrictScope strict;
+  if (layout == "-,-") CHECK_NOTHROW(mapped(in[0], in[1]));
+  if (layout != "-,-") CHECK_THROWS_WITH(mapped(in[0], in[1]), mentions("map_shards") && mentions("strict"));
+}
+
 TEST_CASE_METHOD(Devices, "addends of 16 bits reach the function in f32, and round once") {
   const dt::Layout pending = on(";partial=x,y");
   const Tensor sum = dt::compile(cpu, [](const Tensor& x) { return dt::sum(x); }, {.output_layouts = {pending}})(
@@ -210,7 +230,8 @@ TEST_CASE_METHOD(Devices, "what goes wrong in map_shards reaches the caller, and
   CHECK_THROWS_WITH(dt::map_shards(identity, x, dt::Layout(other, "z")), mentions("different meshes"));
   CHECK_THROWS_WITH(dt::map_shards(identity, {x}, {on("x"), on("x")}), mentions("1 tensors for 2 outputs"));
   CHECK_THROWS_WITH(dt::map_shards(failing, Tensors{}, {on("x")}), mentions("0 inputs"));
-  CHECK_THROWS_WITH(dt::map_shards([&](const Tensor&) { return x; }, x, on("x")), mentions("as an input"));
+  const Tensor far = dt::ones(cpu, {3}, dt::Layout(other, "z"));
+  CHECK_THROWS_WITH(dt::map_shards([&](const Tensor&) { return far; }, x, on("x")), mentions("mesh of the inputs"));
   CHECK(numbers(dt::map_shards(identity, x, on("x"))) == Numbers{0, 1, 2, 3, 4});
 }
 
@@ -340,4 +361,29 @@ TEST_CASE_METHOD(Devices, "a split function keeps its variables, kernels and fol
   CHECK(dt::to_host(last.read()) == tensor_of({2, 2}, {1, 2, 4, 2}));
   CHECK_THROWS_WITH(halves.first(integers({4, 1}), last), mentions("another value"));
   CHECK_THROWS_WITH(dt::split_function(f, {"h"}, integers({2, 2}), last), mentions("captured trailing"));
+}
+
+TEST_CASE_METHOD(Devices, "explain foresees a training step over two meshes, with shard code, at each dynamic size") {
+  const dt::Layout far(other, "-,z");
+  const dt::Optimizer optimizer(cpu, Tensors{count({32, 48}, "-,y"), dt::ones(cpu, {48, 16}, far)}, dt::Adam{});
+  const auto step = dt::compile(cpu, [&](const Tensor& x) {
+    const auto loss = [&](const Tensors& w) {
+      const auto smooth = [](const Tensor& tile) { return stencil(tile, {1, 0}); };
+      const Tensor h = dt::tanh(dt::matmul(dt::map_shards(smooth, x, x.layout(), {.halos = {{1, 0}}}), w[0]));
+      return dt::sum(dt::softmax(dt::matmul(dt::copy_to_mesh(h, far), w[1])));
+    };
+    optimizer.update(dt::grad(loss)(optimizer.parameters()), 0.1);
+  });
+  step.compile_for(dt::ArgumentSpec{.shape = {dt::dynamic_size, 32}, .bounds = {64}, .layout = on("x,-")});
+  for (const std::int64_t rows : {64, 7, 33}) {
+    const Tensor x = count({rows, 32}, "x,-");
+    const dt::Report report = dt::explain(step, x);
+    cpu.reset_peak_bytes();
+    CHECK(bytes_moved_by([&] { step(x); }) == report.bytes_moved);
+    REQUIRE(report.devices.size() == 6);
+    for (const dt::Report::Device& device : report.devices) {
+      CAPTURE(rows, device.id);
+      CHECK(cpu.stats().peak_bytes[device.id] == device.peak_bytes);
+    }
+  }
 }

@@ -71,6 +71,33 @@ TEST_CASE_METHOD(Devices, "one variable may reach a function in several ways") {
   CHECK(numbers(b.read()) == Numbers{120});
 }
 
+TEST_CASE_METHOD(Devices, "a variable or stack that a function makes for itself starts afresh, with no new plan") {
+  const auto f = dt::compile(cpu, [&](const Tensor& x) {
+    const Variable total(x);
+    const dt::TensorStack stack(cpu, 2);
+    stack.push(x);
+    total.assign_add(stack.pop());
+    return total.read();
+  });
+  for (const double value : {1, 2, 3}) CHECK(numbers(f(vector({value}))) == Numbers{2 * value});
+  CHECK(plans() == 1);
+}
+
+TEST_CASE_METHOD(Devices, "a function does not return a variable that it was given") {
+  const auto f = dt::compile(cpu, [](const Variable& v) { return std::pair(v.read(), v); });
+  CHECK_THROWS_WITH(f(Variable(vector({1}))), mentions("passed in") && mentions("read()"));
+}
+
+TEST_CASE_METHOD(Devices, "every kind of assignment takes values from another mesh") {
+  const Variable v(count({4}, "x"));
+  const Tensor far = dt::distribute(cpu, tensor_of({2}, {10, 20}), dt::Layout(other, "z"));
+  v.assign_slice(far, dt::argmax(far), 0);
+  v.assign_add(dt::sum(far));
+  v.assign_sub(dt::concat({far, far}));
+  CHECK(numbers(v.read()) == Numbers{20, 20, 40, 13});
+  CHECK(v.layout() == on("x"));
+}
+
 TEST_CASE_METHOD(Devices, "updates are in place unless someone holds the buffer, and earlier reads never change") {
   const std::string layout = GENERATE("x,y", "-,x", "-,-");
   const Variable v(count({64, 64}, layout));
@@ -212,4 +239,79 @@ TEST_CASE_METHOD(Devices, "a fresh stack works within one function") {
   CHECK(numbers(got[0]) == Numbers{12});
   CHECK(numbers(got[1]) == Numbers{11});
   CHECK(numbers(got[2]) == Numbers{1});
+}
+
+namespace {
+
+/// Random reads and writes of square variables, which may be on different meshes. Returns what was read on the way.
+Tensors shuffle_variables(const std::vector<Variable>& variables, std::uint64_t seed) {
+  Random random(seed);
+  const auto pick = [&](const auto& list) { return list[random.between(0, static_cast<int>(list.size()) - 1)]; };
+  Tensors seen{variables[0].read()};
+  for (int step = random.between(1, 8); step > 0; --step) {
+    const Variable target = pick(variables);
+    const int axis = random.between(0, 1);
+    Tensor x = random.between(0, 3) == 0 ? pick(seen) : pick(variables).read();
+    if (x.mesh() != target.layout().mesh()) x = dt::copy_to_mesh(x, target.layout());
+    const Tensors forms{x, dt::transpose(x), dt::flip(x, {axis}), dt::roll(x, 1, axis), x * 2 + 1, dt::cumsum(x, axis)};
+    x = pick(forms);
+    switch (random.between(0, 5)) {
+      case 0:
+        target.assign(x);
+        break;
+      case 1:
+        target.assign_add(x);
+        break;
+      case 2:
+        target.assign_sub(dt::slice_axis(x, axis, 1, 2));
+        break;
+      case 3:
+        seen.push_back(x);
+        break;
+      default:
+        target.assign_slice(dt::slice_axis(x, axis, 1, 3), random.between(0, 3), axis);
+    }
+  }
+  return {seen.begin() + random.between(0, 1), seen.end()};
+}
+
+}  // namespace
+
+TEST_CASE_METHOD(Devices, "random effects on variables are those of one device, and explain foresees their traffic") {
+  for (std::uint64_t seed = 0; seed < 100; ++seed) {
+    Random random(~seed);
+    const std::vector<dt::Mesh> meshes{random_mesh(random, 6), random_mesh(random, 6)};
+    std::vector<Variable> whole;
+    std::vector<Variable> eager;
+    std::vector<Variable> traced;
+    for (int i = 0; i < 3; ++i) {
+      const dt::HostTensor host = random_tensor(random, {5, 5}, DType::i64);
+      const dt::Layout layout = random_layout(random, meshes[i / 2 * (seed % 2)], 2);
+      const dt::MemoryOrder order = random.between(0, 3) == 0 ? dt::MemoryOrder({1, 0}) : dt::MemoryOrder();
+      whole.emplace_back(dt::broadcast(cpu, host, dt::Mesh("")));
+      for (auto* list : {&eager, &traced})
+        list->emplace_back(dt::relayout(dt::distribute(cpu, host, layout), layout, order));
+    }
+    const auto f = dt::compile(cpu, [seed](const std::vector<Variable>& all) { return shuffle_variables(all, seed); });
+    std::vector<dt::HostTensor> want;
+    Tensors got_eagerly;
+    Tensors got_compiled;
+    for (int call = 0; call < 2; ++call) {
+      CAPTURE(seed, call);
+      for (const Tensor& x : shuffle_variables(whole, seed)) want.push_back(dt::to_host(x));
+      for (const Tensor& x : shuffle_variables(eager, seed)) got_eagerly.push_back(x);
+      const std::int64_t foreseen = dt::explain(f, traced).bytes_moved;
+      REQUIRE(bytes_moved_by([&] { std::ranges::copy(f(traced), std::back_inserter(got_compiled)); }) == foreseen);
+    }
+    for (int i = 0; i < 3; ++i) {
+      want.push_back(dt::to_host(whole[i].read()));
+      got_eagerly.push_back(eager[i].read());
+      got_compiled.push_back(traced[i].read());
+    }
+    for (std::size_t i = 0; i < want.size(); ++i) {
+      CAPTURE(seed, i);
+      REQUIRE(dt::to_host(got_eagerly[i]) == want[i]);
+      REQUIRE(dt::to_host(got_compiled[i]) == want[i]);
+    }
+  }
 }

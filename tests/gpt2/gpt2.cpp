@@ -120,6 +120,14 @@ TEST_CASE("cached decoding matches a whole pass on one device, with two plans an
     const std::int64_t rest = cpu.stats().bytes_moved - before.bytes_moved - (2 * tiny.blocks + 1) * all_reduce;
     CHECK((rest >= 0 && rest < std::max<std::int64_t>(all_reduce, 1)));
   }
+  const dt::Report report = dt::explain(decoder, next.token, 7);
+  const auto reduces_a_state = [&](const dt::Report::Transfer& transfer) {
+    return transfer.pattern == dt::Pattern::all_reduce && transfer.shape.elements() == tiny.width;
+  };
+  CHECK(std::ranges::count_if(report.transfers, reduces_a_state) == (mesh.size() > 1 ? 2 * tiny.blocks + 1 : 0));
+  const dt::Stats before = cpu.stats();
+  decoder(next.token, 7);
+  CHECK(cpu.stats().bytes_moved - before.bytes_moved == report.bytes_moved);
   const gpt::Model<dt::Cpu> model{.weights = original, .placement = alone};
   const Tensor logits = model.logits(model.states(gpt::ids_of(cpu, alone, ids)));
   CHECK_CLOSE(dt::to_host(next.logits), dt::to_host(dt::squeeze(dt::slice_axis(logits, 1, 7, 8), 1)), {.atol = 1e-4});
@@ -158,6 +166,7 @@ TEST_CASE("GPT-2's logits and greedy tokens are those of Hugging Face transforme
 
     const auto decoder = gpt::make_decoder(cpu, config, placement, weights, std::ssize(prompt) + 32);
     Tensor ids = gpt::ids_of(cpu, placement, prompt);
+    const std::int64_t plans_before = cpu.stats().plans_built;
     std::int64_t position = 0;
     float worst = 0;
     for (const nlohmann::json& step : reference["steps"]) {
@@ -175,6 +184,7 @@ TEST_CASE("GPT-2's logits and greedy tokens are those of Hugging Face transforme
       }
     }
     CHECK(position == std::ssize(prompt) + 31);
+    CHECK(cpu.stats().plans_built - plans_before == 2);
     CHECK(worst <= 1e-3);
   }
 }

@@ -27,6 +27,7 @@ function(dtensor_refusal_test name message)
 endfunction()
 
 dtensor_refusal_test(plain_double "error: static[_ ]assert[^\n]*Static")
+dtensor_refusal_test(incomplete_backend "synchronize[(][)][^ ]* (is|would be) invalid")
 
 if(DTENSOR_INSTALL)
   dtensor_project_test(installed -DLIBDIR=${CMAKE_INSTALL_LIBDIR} -DVERSION=${PROJECT_VERSION})

@@ -150,7 +150,8 @@ TEST_CASE("one thread's fault does not reach the others", "[threads]") {
   CHECK(faults == std::array{0, 0, 0, 0, 10, 10, 10, 10});
 }
 
-TEMPLATE_TEST_CASE("an error on a device during a reduce-scatter reaches the caller", "[pitfalls]", dt::Cpu, toy::Toy) {
+TEMPLATE_TEST_CASE("an error on a device during a reduce-scatter reaches the caller", "[pitfalls][pitfall21]", dt::Cpu,
+                   toy::Toy) {
   using Faulted = dt::TensorWithLayout<Faulty<TestType>>;
   const dt::Runtime<Faulty<TestType>> runtime({.devices = 4, .threads = 4});
   const Mesh mesh("x=4");

@@ -60,13 +60,14 @@ struct Devices {
 
 }  // namespace
 
-TEST_CASE_METHOD(Devices, "a mean is not a mean of means", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a mean is not a mean of means", "[pitfalls][pitfall1]") {
   const auto mean = [](const Tensor& x) { return dt::mean(x); };
   check_both_ways(put(list({1, 2, 3, 4, 10}), "x=2", "x"), mean, number(4));
   check_both_ways(put(list({7}), "x=2", "x"), mean, number(7));
 }
 
-TEST_CASE_METHOD(Devices, "variance survives one-element shards, empty shards and a large offset", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "variance survives one-element shards, empty shards and a large offset",
+                 "[pitfalls][pitfall2]") {
   const double offset = GENERATE(0.0, 1e9);
   const Tensor values = put(list({2, 4, 4, 6, 9}, DType::f64), "x=4", "x") + offset;
   const Tolerance tolerance{0, offset == 0 ? 1e-12 : 1e-5};
@@ -76,7 +77,7 @@ TEST_CASE_METHOD(Devices, "variance survives one-element shards, empty shards an
       values, [](const Tensor& x) { return dt::var(x, {0}, {.ddof = 1}); }, number(7, DType::f64), tolerance);
 }
 
-TEST_CASE_METHOD(Devices, "an empty shard adds the neutral element", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "an empty shard adds the neutral element", "[pitfalls][pitfall3]") {
   const Tensor values = put(list({-5, -2, -9}), "x=4", "x");
   check_both_ways(
       values, [](const Tensor& x) { return dt::max(x); }, number(-2));
@@ -88,7 +89,7 @@ TEST_CASE_METHOD(Devices, "an empty shard adds the neutral element", "[pitfalls]
       values, [](const Tensor& x) { return dt::argmax(x); }, number(1, DType::i64));
 }
 
-TEST_CASE_METHOD(Devices, "two axes on one uneven dimension add no row and lose none", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "two axes on one uneven dimension add no row and lose none", "[pitfalls][pitfall4]") {
   const Tensor x = put(counting({7, 2}), "x=2,y=3", "(x,y),-");
   std::vector<std::int64_t> rows;
   for (const HostTensor& part : dt::unpack(x)) rows.push_back(part.shape()[0]);
@@ -99,7 +100,7 @@ TEST_CASE_METHOD(Devices, "two axes on one uneven dimension add no row and lose 
   }
 }
 
-TEST_CASE_METHOD(Devices, "parts that do not fit are not packed", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "parts that do not fit are not packed", "[pitfalls][pitfall5]") {
   const auto pack = [&](const char* layout, const std::vector<HostTensor>& parts) {
     return dt::pack(cpu, parts, Layout(Mesh("x=2"), layout));
   };
@@ -111,7 +112,7 @@ TEST_CASE_METHOD(Devices, "parts that do not fit are not packed", "[pitfalls]") 
   CHECK_THROWS_WITH(pack("-", {list({1}), list({2})}), mentions("replicas"));
 }
 
-TEST_CASE_METHOD(Devices, "a scalar is added to a pending sum once", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a scalar is added to a pending sum once", "[pitfalls][pitfall6]") {
   const Tensor values = put(steps({8}, 1, 1), "x=4", "x");
   const Tensor five = put(number(5), "x=4", "");
   const Tensor pending = pending_sum(values);
@@ -131,7 +132,7 @@ TEST_CASE_METHOD(Devices, "a scalar is added to a pending sum once", "[pitfalls]
       argument, [&](const Tensor& x) { return s(x) * s(x); }, number(1296));
 }
 
-TEST_CASE_METHOD(Devices, "non-linear and in-place ops combine a pending sum first", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "non-linear and in-place ops combine a pending sum first", "[pitfalls][pitfall7]") {
   const Tensor s = pending_sum(put(list({3, 4, -6, -4}), "x=2", "x"));
   REQUIRE(dt::unpack(s) == std::vector{number(7), number(-10)});
   check_both_ways(
@@ -151,7 +152,7 @@ TEST_CASE_METHOD(Devices, "non-linear and in-place ops combine a pending sum fir
   CHECK(dt::to_host(variable.read()) == number(4));
 }
 
-TEST_CASE_METHOD(Devices, "a half-precision sum rounds once", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a half-precision sum rounds once", "[pitfalls][pitfall8]") {
   const HostTensor terms = list({256, 1, 1, 1, 1, 1, 1, 2}, DType::bf16);
   CHECK(dt::unpack(dt::sum(put(terms, "x=8", "x"))) == std::vector(8, number(264, DType::bf16)));
 
@@ -160,7 +161,7 @@ TEST_CASE_METHOD(Devices, "a half-precision sum rounds once", "[pitfalls]") {
   CHECK(dt::unpack(dt::compile(cpu, scatter)(columns)) == std::vector(8, list({264}, DType::bf16)));
 }
 
-TEST_CASE_METHOD(Devices, "indices are global, and a tie goes to the lowest", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "indices are global, and a tie goes to the lowest", "[pitfalls][pitfall9]") {
   const Tensor rows = put(tensor_of({2, 4}, {1, 2, 9, 3, 7, 0, 7, 5}), "x=2", "-,x");
   check_both_ways(
       rows, [](const Tensor& x) { return dt::max(x, {1}); }, list({9, 7}));
@@ -170,13 +171,13 @@ TEST_CASE_METHOD(Devices, "indices are global, and a tie goes to the lowest", "[
       rows, [](const Tensor& x) { return dt::argmin(x); }, number(5, DType::i64));
 }
 
-TEST_CASE_METHOD(Devices, "a scan crosses the borders of shards", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a scan crosses the borders of shards", "[pitfalls][pitfall10]") {
   check_both_ways(
       put(list({1, 2, 3, 4, 5, 6, 7}, DType::i32), "x=3", "x"), [](const Tensor& x) { return dt::cumsum(x, 0); },
       list({1, 3, 6, 10, 15, 21, 28}, DType::i64));
 }
 
-TEST_CASE_METHOD(Devices, "flattening an uneven split keeps the order", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "flattening an uneven split keeps the order", "[pitfalls][pitfall11]") {
   const Tensor matrix = put(counting({5, 3}), "x=4", "x,-");
   const Tensor fresh = put(counting({15}), "x=4", "x");
   check_both_ways(
@@ -185,7 +186,7 @@ TEST_CASE_METHOD(Devices, "flattening an uneven split keeps the order", "[pitfal
       matrix, [&](const Tensor& x) { return dt::reshape(x, {15}) + fresh; }, steps({15}, 0, 2));
 }
 
-TEST_CASE_METHOD(Devices, "a slice stays sharded", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a slice stays sharded", "[pitfalls][pitfall12]") {
   const Tensor x = put(counting({16}), "x=4", "x");
   Tensor part;
   CHECK(most_elements_added([&] { part = dt::slice_axis(x, 0, 3, 11); }) == 2);
@@ -193,7 +194,7 @@ TEST_CASE_METHOD(Devices, "a slice stays sharded", "[pitfalls]") {
   CHECK(dt::unpack(part) == std::vector{list({3, 4}), list({5, 6}), list({7, 8}), list({9, 10})});
 }
 
-TEST_CASE_METHOD(Devices, "a cached plan never replays an old argument", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a cached plan never replays an old argument", "[pitfalls][pitfall18]") {
   const Tensor v = put(list({1, 3}), "x=2", "x");
   const auto scaled = dt::compile(cpu, [](const Tensor& x, const Tensor& k) { return dt::sum(x) * k; });
   for (const int k : {2, 3, 4}) {
@@ -209,7 +210,7 @@ TEST_CASE_METHOD(Devices, "a cached plan never replays an old argument", "[pitfa
   CHECK(dt::to_host(dt::sum(dt::astype(m, DType::f64), {1})) == list({1, 5}, DType::f64));
 }
 
-TEST_CASE_METHOD(Devices, "the order of axes and of devices belongs to the key", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "the order of axes and of devices belongs to the key", "[pitfalls][pitfall19]") {
   const auto twice = dt::compile(cpu, [](const Tensor& t) { return t + t; });
   const Mesh mesh("x=2,y=2");
   for (const Layout& layout :
@@ -221,7 +222,7 @@ TEST_CASE_METHOD(Devices, "the order of axes and of devices belongs to the key",
   CHECK(cpu.stats().plans_built == 3);
 }
 
-TEST_CASE_METHOD(Devices, "a write through a slice is not lost", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a write through a slice is not lost", "[pitfalls][pitfall20]") {
   const Variable variable(put(steps({6}, 1, 0), "x=2", "x"));
   const Tensor zeros = put(list({0, 0}), "x=2", GENERATE("x", "-"));
   const auto write = [&] { variable.assign_slice(zeros, 2, 0); };
@@ -232,7 +233,7 @@ TEST_CASE_METHOD(Devices, "a write through a slice is not lost", "[pitfalls]") {
   CHECK(dt::to_host(variable.read()) == list({1, 1, 0, 0, 1, 1}));
 }
 
-TEST_CASE_METHOD(Devices, "a relayout makes no full copy", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a relayout makes no full copy", "[pitfalls][pitfall23]") {
   const Tensor from = put(counting({8, 8, 8}), "x=2,y=4", "x,-,y");
   Tensor to;
   CHECK(most_elements_added([&] { to = dt::relayout(from, Layout(from.mesh(), "-,(y,x),-")); }) == 64);
@@ -241,7 +242,7 @@ TEST_CASE_METHOD(Devices, "a relayout makes no full copy", "[pitfalls]") {
   CHECK(dt::to_host(to) == counting({8, 8, 8}));
 }
 
-TEST_CASE_METHOD(Devices, "a changing scalar builds no plan", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a changing scalar builds no plan", "[pitfalls][pitfall24]") {
   const bool compiled = GENERATE(true, false);
   const Tensor g = put(steps({16}, 1, 1), "x=4", "x");
   Tensor w = put(counting({16}), "x=4", "x");
@@ -262,7 +263,7 @@ TEST_CASE_METHOD(Devices, "a changing scalar builds no plan", "[pitfalls]") {
   CHECK_CLOSE(dt::to_host(w), HostTensor({16}, want));
 }
 
-TEST_CASE_METHOD(Devices, "a copy between overlapping meshes gathers nothing", "[pitfalls]") {
+TEST_CASE_METHOD(Devices, "a copy between overlapping meshes gathers nothing", "[pitfalls][pitfall25]") {
   const Tensor from = put(counting({6, 4}), "x=2,y=2", "x,y");
   Tensor to;
   CHECK(most_elements_added([&] { to = dt::copy_to_mesh(from, Layout(Mesh("z=3", {3, 4, 5}), "z,-")); }) == 8);

@@ -65,7 +65,7 @@ auto body_of(F& callable, const Args&... args) {
       return {};
     } else {
       auto result = std::make_shared<const Result>(std::apply(callable, passed));
-      AnyTensors leaves = tensors_of(walk_of(*result));
+      AnyTensors leaves = returned_tensors(walk_of(*result));
       return {std::move(result), std::move(leaves)};
     }
   };

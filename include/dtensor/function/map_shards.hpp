@@ -142,7 +142,7 @@ std::vector<TensorWithLayout<B>> map_shards(const F& fn, const ShardMapping& map
 /// Runs `fn` on each device's shard of the inputs, as they are laid out, and makes a tensor of its results for each of
 /// `outputs`. Under a partial layout a shard is an addend, in f32 for f16 and bf16. `fn` is one of two things:
 /// - Tensor code: `fn(a, b, ...)` or `fn(a, b, ..., shard)` returns a tensor or a tree. It is traced once for each
-///   device, and has a gradient.
+///   device, and has a gradient. A tensor that it captures is whole on each device.
 /// - A kernel: `fn(const KernelShard&)` fills the outputs. It is copied, runs on several threads at once, and is
 ///   skipped where all outputs are empty. What it throws reaches the caller as an Error. Its gradient needs
 ///   `custom_gradient`.

@@ -69,7 +69,7 @@ class ShardMapper {
         inputs.push_back(
             build::complete_halo(shards_[i][position], tilings_[i].box_at(position), tilings_[i].shape, halo(i)));
       }
-      const Values results = work(position, inputs);
+      const Values results = with_captures(position, [&] { return work(position, inputs); });
       trace().begin_op("map_shards", mapping_.site);
       if (results.size() != outputs.size()) {
         throw Error("the function returns {} tensors for {} outputs. Give a layout for each.", results.size(),
@@ -83,6 +83,24 @@ class ShardMapper {
   }
 
  private:
+  /// Runs `work`, in which a tensor of the whole mesh stands for a copy of all of it on the device at `position`.
+  Values with_captures(int position, FunctionRef<Values()> work) {
+    const std::function<Value(Value)> outer = trace().localize;
+    Graph& graph = trace().graph;
+    const auto localize = [&](Value value) {
+      if (outer) value = outer(value);
+      if (graph.mesh(value.id()) != mesh_ || mesh_.rank() == 0 || value.type().sparse_rank > 0) return value;
+      Values& copies = captures_[value.id()];
+      if (copies.empty()) {
+        const ScopedValue origin(graph.origin, {"map_shards", mapping_.site, graph.origin.phase});
+        copies = build::take_shards(value, Layout::replicated(mesh_, value.rank()), {}, idle_);
+      }
+      return copies[position];
+    };
+    const ScopedValue<std::function<Value(Value)>> scope(trace().localize, localize);
+    return work();
+  }
+
   static const ShardMapping& checked(const ShardMapping& mapping) {
     const std::vector<Shape>& halos = mapping.options.halos;
     if (mapping.inputs.empty() || mapping.outputs.empty() || halos.size() > mapping.inputs.size()) {
@@ -128,8 +146,9 @@ class ShardMapper {
     const Mesh device = device_mesh(mesh_, position);
     part = trace().graph.on_mesh(part, device);
     if (trace().graph.mesh(part.id()) != device || part.type().sparse_rank > 0) {
-      throw Error("the function returns {}, which is not a dense shard. Pass every tensor that it uses as an input.",
-                  to_string(trace().wrap(part)));
+      throw Error(
+          "the function returns {}, which is not a dense shard. Compute it from tensors on the mesh of the inputs.",
+          to_string(trace().wrap(part)));
     }
     return part;
   }
@@ -175,6 +194,7 @@ class ShardMapper {
   ScopedValue<Defaults> no_defaults_;  // What the function creates belongs on its own device.
   std::vector<Tiling> tilings_;
   std::vector<Values> shards_;  // By input, then by position.
+  std::unordered_map<ValueId, Values> captures_;
   AxisMask idle_ = ~AxisMask{0};
 };
 

@@ -201,7 +201,12 @@ class Partitioner {
     for (int i = 0; i < std::ssize(placed.results); ++i) {
       const auto [need, user] = sources_[first + i].first_use;
       if (placed.results[i].partial == 0 || need == nullptr) continue;
-      fetch(first + i, *need, graph_.node(user->id).origin);
+      // Unless a relayout asks for it, the reduction is put down to the op that made the addends.
+      const Origin& maker = graph_.node(placed.id).origin;
+      const Node& taker = graph_.node(user->id);
+      const bool is_asked = graph_.made_by<Relayout>(taker.first_result) != nullptr;
+      const bool is_makers = !is_asked && graph_.made_by<Relayout>(first) == nullptr;
+      fetch(first + i, *need, is_makers ? Origin{maker.op, maker.site, taker.origin.phase} : taker.origin);
       if (need->partial != 0 && user->operands.size() == 1) next = user;
     }
     return next;

@@ -26,6 +26,7 @@ class MemoryPlanner {
   [[nodiscard]] int base_of(int value) const { return plan_.values[value].base; }
   [[nodiscard]] Home& home_of(int value) { return plan_.values[head_[base_of(value)]].home; }
   static bool updates_operand(const PlanStep& step) { return step.primitive && step.primitive->updates_operand(); }
+  static bool updates(const PlanStep& step, int value) { return updates_operand(step) && step.inputs[0] == value; }
 
   void find_lifetimes() {
     for (int value = 0; value < std::ssize(head_); ++value) head_[value] = value;
@@ -69,13 +70,23 @@ class MemoryPlanner {
     const int argument = request_.outputs[output].replaces;
     const int old = argument < 0 ? -1 : plan_.argument_values[argument];
     const int head = head_[base_of(plan_.outputs[output].value)];
-    if (old < 0 || plan_.values[head].home.kind != Home::Kind::workspace || !may_overwrite(born_[head], old, head)) {
-      return;
-    }
-    PlanStep& step = plan_.steps[born_[head]];
-    if (updates_operand(step) && step.inputs[0] == old) step.copies_operand = false;
-    plan_.values[head].home = plan_.values[old].home;
+    if (old < 0 || !take_over(old, head)) return;
     plan_.overwritten.push_back(argument);
+    // A slice that is written, and then changed elementwise, is in place from the start.
+    const PlanStep& last = plan_.steps[born_[head]];
+    for (const int input : last.inputs) {
+      if (!is_map(last) || born_[input] < 0 || !may_overwrite(born_[head], input, head)) continue;
+      if (updates(plan_.steps[born_[head_[input]]], old)) take_over(old, head_[input]);
+    }
+  }
+
+  /// Gives the temporary `head` the home of the argument `old`, unless that is still needed.
+  bool take_over(int old, int head) {
+    if (plan_.values[head].home.kind != Home::Kind::workspace || !may_overwrite(born_[head], old, head)) return false;
+    PlanStep& step = plan_.steps[born_[head]];
+    if (updates(step, old)) step.copies_operand = false;
+    plan_.values[head].home = plan_.values[old].home;
+    return true;
   }
 
   void allocate_output(std::size_t output) {

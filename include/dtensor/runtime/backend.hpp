@@ -90,10 +90,13 @@ struct Frame {
 template <class B>
 concept Backend = requires(B& devices, DeviceId device, std::byte* address, std::size_t bytes,
                            std::span<std::byte> host, backend::Program program, const backend::Frame& frame) {
+  requires std::constructible_from<B, const RuntimeOptions&> ||
+               std::constructible_from<B, const RuntimeOptions&, const typename B::Options&>;
   { devices.allocate(device, bytes) } -> std::same_as<std::byte*>;
   devices.deallocate(device, address, bytes);
   devices.write(device, address, std::span<const std::byte>(host));
   devices.read(device, static_cast<const std::byte*>(address), host);
+  devices.compile(std::move(program));
   devices.run(std::declval<const decltype(devices.compile(std::move(program)))&>(), frame);
   devices.synchronize();
 };

@@ -171,6 +171,8 @@ DTENSOR_INLINE std::string readable_flops(double flops) {
 
 DTENSOR_INLINE std::string describe_pattern(const Report::Transfer& transfer) {
   if (transfer.from.mesh() != transfer.to.mesh()) return fmt::format("copy to {{{}}}", transfer.to.mesh());
+  const bool moves_borders = transfer.pattern == Pattern::general && transfer.from == transfer.to;
+  if (moves_borders) return fmt::format("halo or shift over {}", join(transfer.axes));
   return fmt::format("{} over {}", transfer.pattern, join(transfer.axes));
 }
 

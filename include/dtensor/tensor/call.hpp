@@ -38,6 +38,9 @@ struct CallResult {
   AnyTensors tensors{};
 };
 
+/// The tensors of a callable's result. Throws Error if it holds a variable that was passed to the callable.
+AnyTensors returned_tensors(TreeWalk result);
+
 /// Runs the user's callable with these in place of the call's operands and variables.
 using FunctionBody = FunctionRef<CallResult(std::span<const AnyTensor>, std::span<const AnyVariable>)>;
 

@@ -35,6 +35,18 @@ DTENSOR_INLINE TracedCall::TracedCall(const Trace& trace, ExecutablePtr plan, co
   }
 }
 
+DTENSOR_INLINE AnyTensors returned_tensors(TreeWalk result) {
+  AnyTensors tensors;
+  const auto keep = [&](AnyTensor& leaf) { tensors.push_back(leaf); };
+  const auto check = [](AnyVariable& leaf) {
+    if (state_of(leaf)->passed_at < 0) return;
+    throw Error("compile: the result holds a variable that was passed in. Return its read(), or leave it out.");
+  };
+  LeafVisitor visitor(keep, check);
+  result(visitor);
+  return tensors;
+}
+
 /// The variables of one call, locked. Those that it only reads are let go again once their values are taken.
 class BoundVariables {
  public:

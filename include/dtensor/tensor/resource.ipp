@@ -151,13 +151,17 @@ DTENSOR_INLINE void assign_variable(const AnyVariable& variable, const AnyTensor
                  [](Graph& /*graph*/, ValueSpan operands) { return Values{operands[1]}; });
 }
 
+/// `change` on the mesh of `held`, and if it has to travel, laid out like that as far as their ranks allow.
+inline Value beside(Value held, Value change) {
+  const Mesh& mesh = *held.graph().mesh(held.id());
+  if (held.graph().mesh(change.id()).value_or(mesh) == mesh) return change;
+  if (change.rank() == held.rank()) return build::relayout_like(change, held);
+  return build::copy_to_mesh(change, Layout::replicated(mesh, change.rank()));
+}
+
 DTENSOR_INLINE void assign_sum(const AnyVariable& variable, Operand change, bool subtract, Site site) {
-  const auto sum = [&](Graph& graph, ValueSpan operands) {
-    Value amount = operands[1];
-    const std::optional<Mesh>& mesh = graph.mesh(amount.id());
-    if (mesh && mesh != graph.mesh(operands[0].id()) && amount.rank() == operands[0].rank()) {
-      amount = build::relayout_like(amount, operands[0]);
-    }
+  const auto sum = [&](Graph& /*graph*/, ValueSpan operands) {
+    const Value amount = beside(operands[0], operands[1]);
     return Values{subtract ? operands[0] - amount : operands[0] + amount};
   };
   write_variable({subtract ? "assign_sub" : "assign_add", site}, variable, {{change}, {}}, true, sum);
@@ -165,9 +169,10 @@ DTENSOR_INLINE void assign_sum(const AnyVariable& variable, Operand change, bool
 
 DTENSOR_INLINE void assign_slice(const AnyVariable& variable, const AnyTensor& update, Operand start, int axis,
                                  Site site) {
-  write_variable(
-      {"assign_slice", site}, variable, {{update, start}, Hasher().add(axis)}, true,
-      [&](Graph& /*graph*/, ValueSpan in) { return Values{build::update_slice(in[0], in[1], in[2], axis)}; });
+  write_variable({"assign_slice", site}, variable, {{update, start}, Hasher().add(axis)}, true,
+                 [&](Graph& /*graph*/, ValueSpan in) {
+                   return Values{build::update_slice(in[0], beside(in[0], in[1]), beside(in[0], in[2]), axis)};
+                 });
 }
 
 }  // namespace dtensor::detail

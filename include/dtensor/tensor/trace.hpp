@@ -86,11 +86,14 @@ class Trace {
   std::vector<backend::HostFunction> host_functions;
   /// Covers which ops were called from which lines, but no size.
   Fingerprint outline;
+  /// Inside `map_shards`, brings a captured value to the device whose code is being traced.
+  std::function<Value(Value)> localize;
 
  private:
   [[nodiscard]] const TypePtr& type_of(const Input& input) const {
     return input.variable >= 0 ? variables[input.variable].type : state_of(input.tensor).type;
   }
+  Value global_value_of(const AnyTensor& tensor);
   Value add_input(Input input, const StoredType& type);
   Value add_scalar(Scalar number, int place);
 

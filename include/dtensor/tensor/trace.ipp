@@ -37,6 +37,11 @@ DTENSOR_INLINE Value Trace::add_scalar(Scalar number, int place) {
 }
 
 DTENSOR_INLINE Value Trace::value_of(const AnyTensor& tensor) {
+  const Value value = global_value_of(tensor);
+  return localize ? localize(value) : value;
+}
+
+DTENSOR_INLINE Value Trace::global_value_of(const AnyTensor& tensor) {
   const TensorState& state = state_of(tensor);
   if (state.engine != engine) throw Error("the tensors belong to different runtimes. Make them all with one.");
   if (state.traced) {
@@ -166,7 +171,9 @@ DTENSOR_INLINE void Trace::freeze_variables() {
 DTENSOR_INLINE PlanRequest Trace::request_for(ValueSpan results) {
   PlanRequest request{.strict = call_settings().strict};
   for (const Value& result : results) request.outputs.push_back({placed(result).id()});
-  for (const Variable& variable : variables) {
+  for (Variable& variable : variables) {
+    // One that the function made and did not keep starts afresh at every call, so its last value is of no use.
+    if (!variable.type && variable.state.use_count() == 1) variable.written = false;
     if (variable.written) request.outputs.push_back({variable.value, variable.input});
   }
   for (const Input& input : inputs) request.arguments.push_back(type_of(input)->stored);

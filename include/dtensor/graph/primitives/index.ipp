@@ -98,8 +98,10 @@ inline Value checked_indices(Value indices, std::int64_t size) {
 
 inline void require_equal_off_axis(Value x, Value other, std::string_view name, int axis) {
   if (other.rank() != x.rank() || shape_of_picks(x.shape(), axis, {other.shape()[axis]}) != other.shape()) {
-    throw Error("{} has shape {}, but needs the rank of x {} and its sizes off axis {}.", name, other.shape(),
-                x.shape(), axis);
+    throw Error(
+        "{} has shape {}, but needs the rank of x {} and its sizes off axis {}. Use reshape or "
+        "broadcast_to.",
+        name, other.shape(), x.shape(), axis);
   }
 }
 
