@@ -26,6 +26,13 @@ void with_runtime(const std::string& backend, const dtensor::RuntimeOptions& opt
                        "this build has no {} backend. Install what it needs, and configure again.", backend);
 }
 
+/// How many processes run the program.
+inline int process_count(const std::string& backend) {
+  int count = 0;
+  with_runtime(backend, {}, [&](const auto& runtime) { count = runtime.process_count(); });
+  return count;
+}
+
 /// Whether this is the one process that should print.
 template <dtensor::Backend B>
 bool speaks(const dtensor::Runtime<B>& runtime) {

@@ -160,6 +160,7 @@ void train(const dt::Runtime<B>& runtime, const dt::Mesh& mesh, const gpt::Place
 
 void run(Settings settings, const examples::CommandLine& options) {
   const bool mixed = options.given("mesh");
+  if (!options.given("devices")) settings.devices = std::max(settings.devices, examples::process_count(settings.backend));
   const dt::Mesh mesh = mixed ? dt::Mesh(settings.mesh) : dt::Mesh({{settings.strategy, settings.devices}});
   if (options.given("devices") && settings.devices != mesh.size()) {
     throw dt::Error("--devices is {}, but the mesh {} has {}. Leave out --devices.", settings.devices, mesh,
@@ -199,7 +200,7 @@ int main(int argc, char** argv) {
   options.text("text", "PATH", s.text, "A file, or a folder of them");
   options.integer("steps", s.steps, "The step at which to stop", 0);
   options.choice("strategy", s.strategy, gpt::strategies(), "How the work is split");
-  options.integer("devices", s.devices, "How many devices share it", 1, 4096);
+  options.integer("devices", s.devices, "How many devices share it, if not one for each MPI rank", 1, 4096);
   options.text("mesh", "AXES", s.mesh, "Several strategies at once, as in data=2,tensor=2,pipeline=2");
   examples::add_backend_option(options, s.backend);
   options.text("checkpoint", "DIR", s.checkpoint, "Saves there, and resumes from there on any mesh");

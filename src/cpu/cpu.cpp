@@ -1,4 +1,5 @@
 #include <dtensor/backends/cpu.hpp>
+#include <dtensor/runtime/process_group.hpp>
 
 #include "cpu/machine.hpp"
 #include "cpu/pool.hpp"
@@ -15,11 +16,16 @@ int thread_count(const RuntimeOptions& options) {
   return options.threads == 0 ? cpu::usable_cores() : options.threads;
 }
 
+cpu::Isa common_isa(backend::ProcessGroup& processes) {
+  const std::string own = std::to_string(static_cast<int>(cpu::choose_isa()));
+  return static_cast<cpu::Isa>(std::stoi(std::ranges::min(processes.all_gather("Runtime: instruction set", own))));
+}
+
 }  // namespace
 
 struct Cpu::State {
-  explicit State(const RuntimeOptions& options)
-      : loops(cpu::loops_for(cpu::choose_isa())),
+  State(const RuntimeOptions& options, cpu::Isa isa)
+      : loops(cpu::loops_for(isa)),
         placement(std::max(options.devices, 1), thread_count(options)),
         pool(placement, std::max<std::int64_t>(options.max_pooled_bytes, 0), cpu::usable_bytes()),
         scheduler(placement) {}
@@ -36,7 +42,9 @@ struct Cpu::Compiled : cpu::Schedule {
 
 static_assert(Backend<Cpu>);
 
-Cpu::Cpu(const RuntimeOptions& options) : state_(std::make_unique<State>(options)) {}
+Cpu::Cpu(const RuntimeOptions& options) : state_(std::make_unique<State>(options, cpu::choose_isa())) {}
+Cpu::Cpu(const RuntimeOptions& options, backend::ProcessGroup& processes)
+    : state_(std::make_unique<State>(options, common_isa(processes))) {}
 Cpu::~Cpu() = default;
 
 std::byte* Cpu::allocate(DeviceId device, std::size_t bytes) { return state_->pool.allocate(memory_of(device), bytes); }

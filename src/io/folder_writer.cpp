@@ -128,6 +128,11 @@ class FolderWriter final : public Writer {
     if (made_folder_) discard(plan().path);
   }
 
+  [[nodiscard]] fs::path report_file(int process, bool is_draft) const override {
+    return plan().path /
+           fmt::format("{}{}-{}-{}{}", own_prefix, plan().token, process, is_draft ? "draft" : "report", draft_suffix);
+  }
+
  private:
   using Group = std::vector<const SourceTensor*>;
 

@@ -3,6 +3,8 @@
 namespace dtensor::detail::io {
 namespace {
 
+constexpr std::chrono::milliseconds time_between_looks(20);
+
 /// The last save started for each path. It belongs to the process, as the file system does.
 struct Queues {
   std::mutex mutex;
@@ -41,10 +43,11 @@ std::shared_ptr<RunningSave> RunningSave::start(const fs::path& queue, SavePlan 
 
 RunningSave::RunningSave(SavePlan plan) : alone_(plan.processes.count == 1), job_(std::move(plan)) {
   try {
-    thread_ = std::thread([this] {
+    thread_ = std::thread([this, awaited = awaited_.get_future()] {
       job_.write();
       if (alone_) finish();
       done_ = true;
+      if (!alone_) job_.commit_through_files([&] { return awaited.wait_for(time_between_looks) != std::future_status::ready; });
     });
   } catch (const std::system_error& error) {
     throw Error(ErrorCode::out_of_memory, "save_async: no thread could be started ({}). Use save.", error.what());
@@ -70,6 +73,7 @@ void RunningSave::finish() noexcept {
 void RunningSave::join() {
   const std::lock_guard lock(join_mutex_);
   if (!thread_.joinable()) return;
+  awaited_.set_value();
   thread_.join();
   if (!alone_) finish();
 }

@@ -1,6 +1,7 @@
 // A save on a thread of its own. Saves to one place run one after another, in the order in which they started.
 #pragma once
 #include <atomic>
+#include <future>
 #include <thread>
 
 #include "writer.hpp"
@@ -26,12 +27,13 @@ class RunningSave {
   void finish() noexcept;
   void join();
 
-  /// Whether no other process takes part, so that the background thread may commit too.
+  /// Whether no other process takes part, so that the background thread may finish the save too.
   bool alone_;
   SaveJob job_;
   std::exception_ptr failure_;
   std::atomic<bool> done_ = false;
   std::atomic<bool> reported_ = false;
+  std::promise<void> awaited_;
   std::mutex join_mutex_;
   std::thread thread_;
 };

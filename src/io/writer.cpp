@@ -145,6 +145,28 @@ void SaveJob::write() noexcept {
   for (SourceTensor& tensor : plan_.tensors) tensor.shards.clear();  // Variables may update in place again.
 }
 
+void SaveJob::commit_through_files(FunctionRef<bool()> pause) noexcept {
+  if (failure_) return;
+  attempt([&] {
+    const fs::path draft = writer_->report_file(plan_.processes.rank, /*is_draft=*/true);
+    if (draft.empty()) return;
+    if (!plan_.leads()) {
+      write_whole(draft, report_, /*sync=*/false);
+      return rename_file(draft, writer_->report_file(plan_.processes.rank, /*is_draft=*/false));
+    }
+    std::vector<std::string> reports{report_};
+    for (int process = 1; process < plan_.processes.count; ++process) {
+      const fs::path file = writer_->report_file(process, /*is_draft=*/false);
+      while (!is_file(file)) {
+        if (!pause()) return;
+      }
+      reports.push_back(read_whole(file));
+    }
+    writer_->commit(reports);
+    committed_ = true;
+  });
+}
+
 std::vector<std::string> SaveJob::agree(const std::string& text) {
   std::vector<std::string> texts = plan_.processes.all_gather(failure_ ? failure_text(failure_) : succeeded + text);
   if (failure_) std::rethrow_exception(failure_);
@@ -162,7 +184,7 @@ void SaveJob::finish() {
   const std::unique_ptr<Writer> writer = std::move(writer_);
   try {
     const std::vector<std::string> reports = agree(report_);
-    if (plan_.leads()) attempt([&] { writer->commit(reports); });
+    if (plan_.leads() && !committed_) attempt([&] { writer->commit(reports); });
     agree("");
   } catch (...) {
     if (plan_.leads()) writer->abandon();

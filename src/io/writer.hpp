@@ -18,6 +18,8 @@ class Writer {
   virtual void commit(const std::vector<std::string>& reports) = 0;
   /// In the leading process, after a failure: removes what was written and is not part of a checkpoint.
   virtual void abandon() noexcept = 0;
+  /// A file in which a process may leave its report, and that `commit` and `abandon` remove. Empty if there is none.
+  [[nodiscard]] virtual fs::path report_file(int /*process*/, bool /*is_draft*/) const { return {}; }
 
  protected:
   [[nodiscard]] const SavePlan& plan() const { return plan_; }
@@ -66,6 +68,9 @@ class SaveJob {
 
   /// Keeps any failure for `finish`.
   void write() noexcept;
+  /// After `write`, lets processes that are busy with other calls commit all the same: each leaves its report in a file,
+  /// and the leader looks for them, calling `pause` between looks until that returns false. `finish` must follow.
+  void commit_through_files(FunctionRef<bool()> pause) noexcept;
   /// Commits, or throws in every process if any of them failed.
   void finish();
   void run() {
@@ -82,6 +87,7 @@ class SaveJob {
   std::unique_ptr<Writer> writer_;
   std::string report_;
   std::exception_ptr failure_;
+  bool committed_ = false;
 };
 
 }  // namespace dtensor::detail::io

@@ -1,5 +1,7 @@
 #include "mpi/channel.hpp"
 
+#include <cstdio>
+
 #include "mpi/report.hpp"
 
 namespace dtensor::mpi {
@@ -241,11 +243,25 @@ bool Channel::try_to_free() {
   return true;
 }
 
+// No call is left that could throw.
+void Channel::report_latecomers() {
+  std::map<int, std::string> finished{{rank_, ""}};
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    int done = 0;
+    MPI_Test(&farewell_requests_.handles[2 * (peer < rank_ ? peer : peer - 1) + 1], &done, MPI_STATUS_IGNORE);
+    if (done != 0) finished[peer] = "";
+  }
+  std::fputs(fmt::format("dtensor: at the end of the job, {}\n", describe_roll(finished, size_, timeout_)).c_str(), stderr);
+}
+
 bool Channel::end() {
   if (has_ended_) return false;
   const Backoff backoff(0, /*is_crowded=*/true);
   while (!try_to_free()) {
-    has_ended_ = is_broken_ || farewell_requests_.handles.empty() || backoff.waited() > timeout_;
+    const bool is_hopeless = is_broken_ || farewell_requests_.handles.empty();
+    has_ended_ = is_hopeless || backoff.waited() > timeout_;
+    if (has_ended_ && !is_hopeless) report_latecomers();
     if (has_ended_) return false;
     static_cast<void>(backoff.pause());
   }

@@ -106,6 +106,7 @@ class Channel {
   [[noreturn]] void call_roll(std::string_view call, bool is_mismatch);
   [[noreturn]] void fail(std::string_view call, const std::string& verdict);
   void say_farewell();
+  void report_latecomers();
 
   MPI_Comm communicator_;
   Seconds timeout_;
@@ -125,6 +126,7 @@ class Channel {
   std::optional<std::uint64_t> parting_;
   /// By rank, this one included.
   std::vector<Stamp> farewells_;
+  /// A send and a receive for each other rank.
   Requests farewell_requests_;
   std::atomic<bool> has_ended_ = false;
 };

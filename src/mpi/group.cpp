@@ -26,6 +26,11 @@ void merge(Stamp& own, const Stamp& other) {
   own.faulty = std::min(own.faulty, other.faulty);
 }
 
+/// It names its rank already.
+struct KnownFault : Error {
+  explicit KnownFault(const Error& error) : Error(error) {}
+};
+
 /// A value that MPI writes into, and that stays alive if the channel breaks meanwhile.
 template <class T>
 class Landing {
@@ -101,6 +106,12 @@ std::vector<Group::Bytes> Group::exchange(std::string_view call, std::span<const
   return std::move(*arrived);
 }
 
+bool Group::try_alone(detail::FunctionRef<void()> work) {
+  const auto goes_well = [&](detail::FunctionRef<void()> part) { return attempt(part) && !has_fault_; };
+  const auto wait = [&] { devices_->synchronize(); };
+  return goes_well(wait) && goes_well(work) && goes_well(wait);
+}
+
 void Group::meet(const Team& team, std::uint64_t key, std::string_view call) {
   std::optional<Error> own_fault;
   if (has_fault_) {
@@ -155,6 +166,8 @@ void Group::record_fault() {
   if (has_fault_.exchange(true)) return;
   try {
     throw;
+  } catch (const KnownFault& fault) {
+    fault_ = fault;
   } catch (const Error& error) {
     fault_ = Error(error.code(), "rank {} failed: {}", index(), error.what());
   } catch (const std::exception& error) {
@@ -168,7 +181,7 @@ void Group::throw_fault() {
   if (!has_fault_) return;
   const std::lock_guard lock(fault_mutex_);
   has_fault_ = false;
-  if (const std::optional<Error> fault = std::exchange(fault_, std::nullopt)) throw Error(*fault);
+  if (const std::optional<Error> fault = std::exchange(fault_, std::nullopt)) throw KnownFault(*fault);
 }
 
 }  // namespace dtensor::mpi

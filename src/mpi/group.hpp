@@ -33,6 +33,7 @@ class Group final : public backend::ProcessGroup {
   [[nodiscard]] int process_of(DeviceId device) const override { return owners_.rank_of(device); }
   void agree(std::string_view call) override;
   std::vector<Bytes> exchange(std::string_view call, std::span<const std::span<const std::byte>> outgoing) override;
+  bool try_alone(detail::FunctionRef<void()> work) override;
 
   [[nodiscard]] Channel& channel() const { return *channel_; }
   [[nodiscard]] const Owners& owners() const { return owners_; }

@@ -43,7 +43,9 @@ struct AnyMpi::State {
     const mpi::CoreShare cores = mpi::share_cores(group, call);
     group.channel().set_crowded(cores.is_crowded);
     options.devices = std::max(group.owners().count(), 1);
-    if (options.threads == 0) options.threads = cores.threads;
+    // The number of threads may decide the last bits of a result, and replicas must agree.
+    const int fewest = std::ranges::min(numbers_of_all(fmt::to_string(cores.threads)));
+    if (options.threads == 0) options.threads = fewest;
     return options;
   }
 
@@ -58,7 +60,12 @@ struct AnyMpi::State {
     for (int i = 0; i < std::ssize(own); ++i) {
       own[i] = firsts.try_emplace(local.devices->memory_of(i), group.owners().first() + i).first->second;
     }
-    std::istringstream all(join(group.all_gather(call, join(own, " ")), " "));
+    return numbers_of_all(join(own, " "));
+  }
+
+  /// The numbers in each rank's `text`, in order.
+  std::vector<int> numbers_of_all(const std::string& text) {
+    std::istringstream all(join(group.all_gather(call, text), " "));
     return {std::istream_iterator<int>(all), std::istream_iterator<int>()};
   }
 

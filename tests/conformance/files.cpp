@@ -1,6 +1,6 @@
 // The suites of other libraries' files and strings.
-#include <dtensor/backends/cpu.hpp>
 #include <dtensor/io/checkpoint.hpp>
+#include <dtensor/runtime/dry_run.hpp>
 #include <dtensor/sharding/tensorflow_text.hpp>
 #include <dtensor/sharding/xla_text.hpp>
 #include <dtensor/tensor/data.hpp>
@@ -30,8 +30,14 @@ void require_refused(std::string_view what, const std::function<void()>& call) {
 
 Json read_json(const Path& path) { return Json::parse(std::ifstream(path)); }
 
+/// Where tensors are loaded. The runtime's backend is only a tag.
+struct Loader {
+  Runtime<DryRun> runtime;
+  testing::Random random;
+};
+
 /// A suite with a case for each folder in the folder `name`.
-Suite folders(const std::string& name, std::uint64_t seed, void (*check)(const Path&, testing::Random&)) {
+Suite folders(const std::string& name, const RuntimeMaker& make_runtime, std::uint64_t seed, void (*check)(const Path&, Loader&)) {
   return {name, [=](const Path& parent) {
             std::set<Path> paths;
             for (const auto& entry : std::filesystem::directory_iterator(parent)) {
@@ -40,8 +46,8 @@ Suite folders(const std::string& name, std::uint64_t seed, void (*check)(const P
             std::vector<Case> cases;
             for (const Path& path : paths) {
               cases.push_back({path.filename(), [=] {
-                                 testing::Random random(seed);
-                                 check(path, random);
+                                 Loader loader{Runtime<DryRun>(engine_of(make_runtime(device_count))), testing::Random(seed)};
+                                 check(path, loader);
                                }});
             }
             return cases;
@@ -50,13 +56,13 @@ Suite folders(const std::string& name, std::uint64_t seed, void (*check)(const P
 
 /// Reads a tensor into host memory, and loads it under a few layouts.
 void require_loads(const Checkpoint& file, const std::string& name, const LoadOptions& options, const HostTensor& want,
-                   testing::Random& random) {
-  static const Runtime<Cpu> cpu({.devices = device_count});
+                   Loader& loader) {
+  auto& [runtime, random] = loader;
   require_match(name, file.read(name, options), want);
   for (int i = 0; i < 4; ++i) {
     const Layout layout =
         testing::random_layout(random, testing::random_mesh(random, device_count), want.shape().rank());
-    for (const LocalShard& shard : local_shards(file.load(cpu, name, layout, options))) {
+    for (const LocalShard& shard : local_shards(file.load(runtime, name, layout, options))) {
       require_match(fmt::format("{} with {}", name, detail::describe(layout)), shard.data,
                     testing::part_of(want, shard.box));
     }
@@ -67,18 +73,18 @@ void require_names(const Checkpoint& file, const Json& tensors) {
   require_equal("the number of tensors", file.names().size(), tensors.size());
 }
 
-void check_files(const Path& folder, testing::Random& random) {
+void check_files(const Path& folder, Loader& loader) {
   const Json expected = read_json(folder / "expected.json");
   if (folder.filename().native().starts_with("npy")) {
     for (const auto& [name, tensor] : expected.items()) {
-      require_loads(Checkpoint(folder / (name + ".npy")), name, {}, read_tensor(tensor), random);
+      require_loads(Checkpoint(folder / (name + ".npy")), name, {}, read_tensor(tensor), loader);
     }
     return;
   }
   const Path index = folder / "model.safetensors.index.json";
   const Checkpoint file(exists(index) ? index : folder / "model.safetensors");
   require_names(file, expected);
-  for (const auto& [name, tensor] : expected.items()) require_loads(file, name, {}, read_tensor(tensor), random);
+  for (const auto& [name, tensor] : expected.items()) require_loads(file, name, {}, read_tensor(tensor), loader);
   if (exists(folder / "metadata.json")) {
     require_equal("metadata", Json(file.metadata()).dump(), read_json(folder / "metadata.json").dump());
   }
@@ -94,7 +100,7 @@ HostTensor read_hex(const Json& tensor) {
   });
 }
 
-void check_bundle(const Path& folder, testing::Random& random) {
+void check_bundle(const Path& folder, Loader& loader) {
   const Json expected = read_json(folder / "expected.json");
   const Checkpoint file(folder / expected.at("prefix").get<std::string>());
   file.verify();
@@ -106,7 +112,7 @@ void check_bundle(const Path& folder, testing::Random& random) {
     }
     const HostTensor want = read_hex(tensor);
     const LoadOptions options{.dtype = want.dtype(), .slice = tensor.value("shape_and_slice", ""), .convert = false};
-    require_loads(file, name, options, want, random);
+    require_loads(file, name, options, want, loader);
   };
   for (const auto& item : expected.at("tensors").items()) {
     require_equal(item.key(), file.info(item.key()).shape, read_shape(item.value().at("shape")));
@@ -179,12 +185,12 @@ void check_xla_sharding(const Json& test) {
 
 }  // namespace
 
-std::vector<Suite> file_suites(std::uint64_t seed) {
+std::vector<Suite> file_suites(const RuntimeMaker& make_runtime, std::uint64_t seed) {
   const auto check_invalid = [](const Json& test) {
     const auto text = test.at("layout").get<std::string>();
     require_refused(test.at("why").dump(), [&] { TensorFlowLayout::parse(text); });
   };
-  return {folders("files", seed, check_files), folders("tf_checkpoints", seed, check_bundle),
+  return {folders("files", make_runtime, seed, check_files), folders("tf_checkpoints", make_runtime, seed, check_bundle),
           json_lines("tf_layouts.jsonl", check_tensorflow_layout),
           json_lines("tf_layouts_invalid.jsonl", check_invalid), json_lines("xla_shardings.jsonl", check_xla_sharding)};
 }

@@ -38,18 +38,18 @@ struct Options {
   bool help = false;
 };
 
-std::vector<Suite> backend_suites(const Options& options) {
-  if (options.backend == "cpu") return op_suites<Cpu>(options.seed);
+RuntimeMaker runtime_maker(const Options& options) {
+  if (options.backend == "cpu") return runtime_of<Cpu>;
 #ifdef DTENSOR_CONFORMANCE_MPI
-  if (options.backend == "mpi") return op_suites<Mpi<Cpu>>(options.seed);
+  if (options.backend == "mpi") return runtime_of<Mpi<Cpu>>;
 #endif
   throw Failure("there is no backend '{}'. See --help.", options.backend);
 }
 
 std::vector<Suite> all_suites(const Options& options) {
-  std::vector<Suite> suites = backend_suites(options);
+  std::vector<Suite> suites = op_suites(runtime_maker(options), options.seed);
   suites.push_back(uneven_suite());
-  for (Suite& suite : file_suites(options.seed)) suites.push_back(std::move(suite));
+  for (Suite& suite : file_suites(runtime_maker(options), options.seed)) suites.push_back(std::move(suite));
   return suites;
 }
 
@@ -108,15 +108,7 @@ std::vector<Case> chosen_cases(const Suite& suite, const Options& options) {
   return sample;
 }
 
-/// Every process checks every result. The first one reports, and the others only if they find a failure.
-int process_index([[maybe_unused]] const Options& options) {
-#ifdef DTENSOR_CONFORMANCE_MPI
-  if (options.backend == "mpi") return Runtime<Mpi<Cpu>>().process_index();
-#endif
-  return 0;
-}
-
-/// Whether every case passed.
+/// Whether every case passed. Every process checks every result; the first reports, and the others only a failure.
 bool run(const Suite& suite, const Options& options, int process) {
   const std::vector<Case> cases = chosen_cases(suite, options);
   std::vector<std::string> failures;
@@ -149,7 +141,7 @@ int main(int argc, char** argv) {
       return 0;
     }
     bool passed = true;
-    const int process = process_index(options);
+    const int process = runtime_maker(options)(1).process_index();
     for (const Suite& suite : chosen_suites(options)) passed = run(suite, options, process) && passed;
     return passed ? 0 : 1;
   } catch (const std::exception& fault) {

@@ -13,8 +13,8 @@ using RuntimeMaker = std::function<detail::AnyRuntime(int)>;
 std::vector<Suite> op_suites(const RuntimeMaker& make_runtime, std::uint64_t seed);
 
 template <Backend B>
-std::vector<Suite> op_suites(std::uint64_t seed) {
-  return op_suites([](int devices) -> detail::AnyRuntime { return Runtime<B>({.devices = devices}); }, seed);
+detail::AnyRuntime runtime_of(int devices) {
+  return Runtime<B>({.devices = devices});
 }
 
 }  // namespace dtensor::conformance

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "mpi/world.hpp"
+#include "support/sparse.hpp"
 
 namespace {
 
@@ -55,6 +56,48 @@ TEST_CASE("functions that differ further on show where", "[mpi]") {
   CHECK_THROWS_WITH(twice(x, addends(mpi, world().is_last() ? 5 : 6)), mentions("f32[5]") && mentions("f32[6]"));
   const auto bent = dt::compile(mpi, [](const Tensor& a) { return world().is_last() ? dt::sin(a) : dt::cos(a); });
   CHECK_THROWS_WITH(bent(x), mentions("the ranks disagree") && mentions("sin") && mentions("cos"));
+  check_usable(mpi);
+}
+
+TEST_CASE("sparse calls are compared too", "[mpi]") {
+  const Runtime mpi = make_runtime();
+  Random random(1);
+  const auto x = sparse_of(mpi, random_entries(random, {8, world().is_last() ? 5 : 6}), {world().line(), "x,-"});
+  CHECK_THROWS_WITH(dt::relayout(x, dt::Layout(world().line(), "-,x")), mentions("[8,5]") && mentions("[8,6]"));
+  CHECK_THROWS_WITH(dt::sum(x), mentions("[8,5]") && mentions("[8,6]"));
+  CHECK_THROWS_WITH(dt::to_host(x), mentions("[8,5]") && mentions("[8,6]"));
+  check_usable(mpi);
+}
+
+TEST_CASE("a fault amid sparse steps leaves the ranks in step", "[mpi]") {
+  const Runtime mpi = make_runtime();
+  const dt::Layout line(world().line(), "x");
+  const auto ids_with = [&](std::int64_t last) {
+    std::vector<std::int64_t> ids(world().size);
+    ids.back() = last;
+    return dt::distribute(mpi, dt::HostTensor({world().size}, ids), line);
+  };
+  const Tensor values = dt::broadcast(mpi, counting({5}), world().line());
+  const auto picked = [&](const Tensor& ids) {
+    return dt::SparseTensorWithLayout<Backend>::from_dense(dt::take(values, ids, 0));
+  };
+  const auto gathered = [&](const Tensor& ids) { return dt::relayout(picked(ids) * 2, {world().line(), "-"}); };
+  const auto compiled = dt::compile(mpi, gathered);
+  const auto names_it = mentions(last_rank() + " failed: take on device");
+  CHECK_THROWS_WITH(gathered(ids_with(5)), names_it);
+  CHECK_THROWS_WITH(compiled(ids_with(5)), names_it);
+  CHECK_THROWS_WITH(dt::to_host(picked(ids_with(5))), names_it);
+  CHECK(dt::to_host(compiled(ids_with(4))).values == tensor_of({1}, {8}));
+}
+
+TEST_CASE("what a kernel throws on one rank reaches them all", "[mpi]") {
+  const Runtime mpi = make_runtime();
+  const Tensor x = dt::distribute(mpi, counting({world().size}), dt::Layout(world().line(), "x"));
+  const auto kernel = [](const dt::KernelShard& shard) {
+    if (shard.device == 1) throw std::runtime_error("no such file");
+  };
+  CHECK_THROWS_WITH(dt::to_host(dt::map_shards(kernel, x, x.layout())),
+                    mentions("rank 1 failed: map_shards on device 1: no such file"));
   check_usable(mpi);
 }
 
@@ -117,19 +160,6 @@ TEST_CASE("a fault in one rank's data is thrown on all, and the runtime stays us
   } else {
     read_on_first();
   }
-}
-
-TEST_CASE("a save that fails on one rank fails on all, and leaves the last one", "[mpi]") {
-  const Runtime mpi = make_runtime();
-  const SharedFolder folder(mpi);
-  const Tensor x = dt::distribute(mpi, counting({16}), dt::Layout(world().line(), "x"));
-  dt::save(folder.path, {{"x", x}});
-  const auto fail = [](const auto&...) {
-    if (world().is_last()) throw std::runtime_error("disk full");
-  };
-  CHECK_THROWS_WITH(dt::save(folder.path, {{"x", x + 1}}, {.progress = fail}), mentions("disk full"));
-  CHECK_THROWS_WITH(dt::save(folder.path, {{world().is_last() ? "y" : "x", x}}), mentions("differ"));
-  CHECK(dt::Checkpoint(folder.path).read("x") == counting({16}));
 }
 
 TEST_CASE("bad options are refused", "[mpi]") {

@@ -5,6 +5,7 @@
 #include "mpi/cores.hpp"
 #include "mpi/mock_device.hpp"
 #include "passes/random_program.hpp"
+#include "support/sparse.hpp"
 
 namespace {
 
@@ -105,6 +106,44 @@ TEST_CASE("random programs and their gradients give the one-device answer", "[mp
     check(dt::compile(ranks, sharded)(split), reference(whole));
     if (dt::is_float(whole[0].dtype())) check(gradient_of(sharded)(split), gradient_of(reference)(whole));
   }
+}
+
+TEST_CASE("sparse entries cross by every transport, and every rank counts the same bytes", "[mpi]") {
+  const CpuRuntime alone({.devices = world().size, .threads = 1});
+  for (const auto& [name, ranks] : every_transport(world().size)) {
+    for (std::uint64_t seed = 0; seed < 10; ++seed) {
+      Random random(seed);
+      const dt::HostSparseTensor host = random_entries(random, {13, 9}, dt::DType::f32, random.between(1, 2));
+      const dt::Layout from = random_layout(random, random_mesh(random, world().size), 2);
+      const dt::Layout to = random_layout(random, random_mesh(random, world().size), 2);
+      CAPTURE(name, seed);
+      const auto moved_by = [&](const CpuRuntime& runtime) {
+        const std::int64_t before = runtime.stats().bytes_moved;
+        CHECK(dense_of(dt::to_host(dt::copy_to_mesh(sparse_of(runtime, host, from), to))) == dense_of(host));
+        return runtime.stats().bytes_moved - before;
+      };
+      CHECK(moved_by(ranks) == moved_by(alone));
+    }
+  }
+}
+
+TEST_CASE("map_shards gets halos from other ranks, and runs a kernel only where its shard is", "[mpi]") {
+  const Runtime mpi({.devices = 2 * world().size});
+  const dt::Layout line(dt::Mesh(fmt::format("x={}", mpi.device_count())), "x");
+  const int size = 3 * mpi.device_count();
+  const Tensor x = dt::distribute(mpi, counting({size}), line);
+  std::vector<double> sums(size);
+  for (int i = 0; i < size; ++i) sums[i] = std::max(i - 1, 0) + (i + 1 < size ? i + 1 : 0);
+
+  const auto code = [](const Tensor& tile) { return dt::slice_axis(tile, 0, 0, 3) + dt::slice_axis(tile, 0, 2, 5); };
+  CHECK(dt::to_host(dt::map_shards(code, x, line, {.halos = {{1}}})) == tensor_of({size}, sums));
+  std::atomic<int> visited = 0;
+  const auto kernel = [&](const dt::KernelShard& shard) {
+    visited += 1 << shard.device;
+    for (int i = 0; i < 3; ++i) shard.output<float>()[i] = shard.input<float>()[i] + shard.input<float>()[i + 2];
+  };
+  CHECK(dt::to_host(dt::map_shards(kernel, x, line, {.halos = {{1}}})) == tensor_of({size}, sums));
+  CHECK(visited == 3 << (2 * world().rank));
 }
 
 TEST_CASE("named patterns use native collectives, and carry exactly bytes_moved", "[mpi]") {
@@ -263,26 +302,19 @@ TEST_CASE("ranks on a host divide its cores", "[mpi]") {
   CHECK(Runtime({.threads = 3}).backend().local().threads() == 3);
 }
 
-TEST_CASE("ranks save together, and any number of processes can load", "[mpi]") {
-  const Runtime mpi = make_runtime();
-  const std::string name = GENERATE("folder", "one.safetensors");
-  const SharedFolder folder(mpi);
-  const std::string path = folder.path + "/" + name;
-  const dt::HostTensor host = counting({11, 5});
-  const Tensor x = dt::distribute(mpi, host, dt::Layout(world().line(), "x,-"));
-  const Tensor staged = dt::copy_to_mesh(x, dt::Layout(dt::Mesh("x=1", {1}), "-,-"));
-  const Tensor addends = dt::distribute(mpi, host, dt::Layout(world().line(), "-,-;partial=x"));
-
-  dt::save(path, {{"x", x * 2}});
-  const dt::PendingSave pending = dt::save_async(path, {{"x", x}, {"staged", staged}, {"addends", addends}});
-  for (int step = 0; step < 5; ++step) CHECK(dt::to_host(dt::sum(x)).item<int>() == 54 * 55 / 2);
-  pending.wait();
-
-  const dt::Checkpoint file(path);
-  for (const char* tensor : {"x", "staged", "addends"}) {
-    CHECK(file.read(tensor) == host);
-    CHECK(dt::to_host(file.load(mpi, tensor, dt::Layout(world().line(), "-,x"))) == host);
+TEST_CASE("ranks on unlike processors take one instruction set, and as many threads each", "[mpi]") {
+  if (world().is_last()) setenv("DTENSOR_ISA", "baseline", 1);
+  std::optional<Runtime> mpi;
+  try {
+    mpi.emplace(make_runtime());
+  } catch (const dt::Error& error) {
+    CHECK_THAT(error.what(), mentions(world().is_last() ? "no kernels for baseline" : "threw an exception"));
   }
+  unsetenv("DTENSOR_ISA");
+  if (!mpi) return;  // The build has no baseline kernels.
+  const dt::Cpu& local = mpi->backend().local();
+  CHECK(local.instruction_set() == "baseline");
+  CHECK(sum_over_ranks(local.threads()) == local.threads() * world().size);
 }
 
 // It needs some 5 GiB of memory.

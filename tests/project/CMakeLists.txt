@@ -30,13 +30,19 @@ dtensor_refusal_test(plain_double "error: static[_ ]assert[^\n]*Static")
 dtensor_refusal_test(incomplete_backend "synchronize[(][)][^ ]* (is|would be) invalid")
 
 if(DTENSOR_INSTALL)
-  dtensor_project_test(installed -DLIBDIR=${CMAKE_INSTALL_LIBDIR} -DVERSION=${PROJECT_VERSION})
+  dtensor_project_test(installed -DLIBDIR=${CMAKE_INSTALL_LIBDIR} -DVERSION=${PROJECT_VERSION}
+    -DWITH_MPI=$<TARGET_EXISTS:dtensor::mpi> -DMPIEXEC=${MPIEXEC_EXECUTABLE})
 endif()
 dtensor_project_test(fetched)
 set_tests_properties(fetched PROPERTIES RUN_SERIAL ON)
 
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 add_library(dtensor_samples OBJECT EXCLUDE_FROM_ALL)
+if(TARGET dtensor::mpi)
+  target_link_libraries(dtensor_samples PRIVATE dtensor::mpi)
+else()
+  list(FILTER pages EXCLUDE REGEX "/mpi[.]md$")
+endif()
 foreach(page IN LISTS pages)
   cmake_path(GET page STEM name)
   add_custom_command(OUTPUT ${name}.cpp

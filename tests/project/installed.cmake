@@ -5,7 +5,12 @@ run(${CMAKE_CPACK_COMMAND} --config ${BUILD}/CPackConfig.cmake -B packed -D CPAC
 file(ARCHIVE_EXTRACT INPUT ${WORK}/packed/moved.tar.gz DESTINATION ${WORK})
 file(REMOVE_RECURSE ${WORK}/packed)
 list(PREPEND PREFIX_PATH ${WORK}/moved)
-try_outside_project(-DVERSION=${VERSION})
+try_outside_project(-DVERSION=${VERSION} -DWITH_MPI=${WITH_MPI})
+if(WITH_MPI)
+  set(ENV{MPIEXEC} ${MPIEXEC})
+  run(${CMAKE_COMMAND} --build build --target ranks)
+  run(${SOURCE}/tests/mpi/launch 2 ${WORK}/build/ranks)
+endif()
 
 find_program(pkg_config pkg-config)
 if(NOT pkg_config)

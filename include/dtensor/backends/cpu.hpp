@@ -16,6 +16,8 @@ class Cpu {
 
   /// Throws Error if the environment variable DTENSOR_ISA is set, but not to baseline, avx2 or avx512.
   explicit Cpu(const RuntimeOptions& options = {});
+  /// As one process of several. They all take the best instruction set that each has, so that replicas agree.
+  Cpu(const RuntimeOptions& options, backend::ProcessGroup& processes);
   ~Cpu();
   Cpu(const Cpu&) = delete;
   Cpu& operator=(const Cpu&) = delete;

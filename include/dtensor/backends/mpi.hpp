@@ -67,7 +67,7 @@ class AnyMpi {
 /// Meets `Backend`. The runtime's `devices` are dealt out to the ranks in order, as evenly as they go, and each rank
 /// runs its share on a `Local`. Unless `threads` is set, ranks on one host divide its cores.
 ///
-/// `Local` may take a `backend::ProcessGroup&` after its own options, and may offer a `backend::Link`. Without a link
+/// `Local`'s constructor may end with a `backend::ProcessGroup&`, and it may offer a `backend::Link`. Without a link
 /// or host memory, data is staged through the host.
 template <Backend Local>
 class Mpi : public detail::AnyMpi {
@@ -97,6 +97,8 @@ class Mpi : public detail::AnyMpi {
     std::unique_ptr<detail::DevicesOf<Local>> devices;
     if constexpr (requires { Local(share, own.local, group); }) {
       devices = std::make_unique<detail::DevicesOf<Local>>(share, own.local, group);
+    } else if constexpr (requires { Local(share, group); }) {
+      devices = std::make_unique<detail::DevicesOf<Local>>(share, group);
     } else if constexpr (requires { typename Local::Options; }) {
       devices = std::make_unique<detail::DevicesOf<Local>>(share, own.local);
     } else {

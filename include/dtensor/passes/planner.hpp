@@ -11,9 +11,6 @@ Plan make_plan(Graph& graph, const PlanRequest& request, const PlanTarget& targe
 /// Whether the user asked for the transfers that come from this op.
 bool is_requested_transfer(const Origin& origin);
 
-/// What processes compare before they run the plan of `graph`. Nothing if it moves no data between devices.
-std::optional<backend::Rendezvous> rendezvous_of(const Plan& plan, const Graph& graph);
-
 /// A plan for the devices of this process. The program's buffers are the local shards of each argument, then those of
 /// each allocation, then the workspaces.
 struct Lowered {
@@ -28,5 +25,8 @@ struct Lowered {
 };
 
 Lowered lower(const Plan& plan, const Topology& topology);
+
+/// Gives each part of `lowered` that moves data between devices what its processes compare before they run it.
+void add_rendezvous(Lowered& lowered, const Plan& plan, const Graph& graph);
 
 }  // namespace dtensor::detail

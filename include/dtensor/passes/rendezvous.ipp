@@ -6,8 +6,7 @@
 
 namespace dtensor::detail {
 
-DTENSOR_INLINE std::optional<backend::Rendezvous> rendezvous_of(const Plan& plan, const Graph& graph) {
-  if (plan.bytes_moved == 0) return std::nullopt;
+inline backend::Rendezvous rendezvous_of(const Plan& plan, const Graph& graph) {
   std::vector<std::string> lines;
   std::vector<std::string_view> ops;
   std::set<DeviceId> devices;
@@ -27,7 +26,27 @@ DTENSOR_INLINE std::optional<backend::Rendezvous> rendezvous_of(const Plan& plan
   }
   lines.push_back("the ops " + join(ops, ", "));
   const std::string description = join(lines, "\n");
-  return backend::Rendezvous{fingerprint_of(graph, description), description, {devices.begin(), devices.end()}};
+  return {fingerprint_of(graph, description), description, {devices.begin(), devices.end()}};
+}
+
+inline bool moves_between_devices(const backend::Step& step) {
+  const auto* move = std::get_if<backend::Move>(&step.kernel);
+  return move != nullptr && move->pattern != Pattern::local;
+}
+
+DTENSOR_INLINE void add_rendezvous(Lowered& lowered, const Plan& plan, const Graph& graph) {
+  if (plan.bytes_moved == 0 && lowered.stages.empty()) return;
+  const backend::Rendezvous whole = rendezvous_of(plan, graph);
+  const auto add_to = [&](backend::Program& program) {
+    if (std::any_of(program.steps.begin(), program.steps.end(), moves_between_devices)) program.rendezvous = whole;
+  };
+  for (SparseStage& stage : lowered.stages) {
+    add_to(stage.before);
+    if (stage.route.listeners.empty()) continue;
+    stage.rendezvous = {whole.key, whole.description, stage.route.listeners};
+    std::sort(stage.rendezvous->devices.begin(), stage.rendezvous->devices.end());
+  }
+  add_to(lowered.program);
 }
 
 }  // namespace dtensor::detail

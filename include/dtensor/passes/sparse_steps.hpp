@@ -58,6 +58,8 @@ struct SparseStage {
   /// among its own value's.
   std::vector<backend::Task> shards{};
   SparseRoute route{};
+  /// Set if the route has listeners.
+  std::optional<backend::Rendezvous> rendezvous{};
 };
 
 }  // namespace dtensor::detail

@@ -24,9 +24,9 @@ class Batch {
 
   /// An array, and another of its shape and dtype to fill. Either may be in another process.
   using Shipment = std::pair<Array, Array>;
-  /// Runs what was recorded, and then a Move for each of `steps`. Unless `is_private`, every process takes part,
-  /// with the shipments that concern it, in one order.
-  void exchange(std::span<const std::vector<Shipment>> steps, bool is_private);
+  /// Runs what was recorded, and then a Move for each of `steps`. With a `rendezvous`, its processes all take
+  /// part, each with the shipments that concern it, in one order.
+  void exchange(std::span<const std::vector<Shipment>> steps, const std::optional<backend::Rendezvous>& rendezvous);
 
   /// A new array of the first of `holders`.
   Array allocate(std::span<const DeviceId> holders, DType dtype, const Shape& shape);
@@ -54,7 +54,7 @@ class Batch {
 
   /// The array's view, with a number for its buffer.
   backend::View bind(Array array);
-  void run(bool is_private);
+  void run(const std::optional<backend::Rendezvous>& rendezvous);
 
   Engine& engine_;
   const char* op_;

@@ -47,19 +47,19 @@ DTENSOR_INLINE void Batch::Bench::launch(backend::Kernel kernel, std::vector<Arr
   batch_.steps_.back().tasks.push_back(std::move(task));
 }
 
-DTENSOR_INLINE void Batch::run(bool /*is_private*/) {
+DTENSOR_INLINE void Batch::run(const std::optional<backend::Rendezvous>& rendezvous) {
   std::vector<backend::Buffer*> buffers;
   buffers.reserve(buffers_.size());
   for (const auto& buffer : buffers_) buffers.push_back(static_cast<backend::Buffer*>(buffer.get()));
   Devices& devices = engine_.devices();
-  const auto executable = devices.compile({std::exchange(steps_, {}), static_cast<int>(buffers.size())});
+  const auto executable = devices.compile({std::exchange(steps_, {}), static_cast<int>(buffers.size()), rendezvous});
   devices.run(executable.get(), {buffers, scalars_, call_settings().observer});
   buffers_.clear();
   numbers_.clear();
 }
 
 DTENSOR_INLINE void Batch::flush() {
-  if (!steps_.empty()) run(true);
+  if (!steps_.empty()) run(std::nullopt);
 }
 
 DTENSOR_INLINE std::vector<Entries> Batch::finish(std::span<const Pending> pending) {
@@ -74,7 +74,7 @@ DTENSOR_INLINE std::vector<Entries> Batch::finish(std::span<const Pending> pendi
   return entries;
 }
 
-DTENSOR_INLINE void Batch::exchange(std::span<const std::vector<Shipment>> steps, bool is_private) {
+DTENSOR_INLINE void Batch::exchange(std::span<const std::vector<Shipment>> steps, const std::optional<backend::Rendezvous>& rendezvous) {
   flush();
   for (const std::vector<Shipment>& shipments : steps) {
     steps_.push_back({op_, backend::Move{.pattern = Pattern::general}});
@@ -82,7 +82,7 @@ DTENSOR_INLINE void Batch::exchange(std::span<const std::vector<Shipment>> steps
       if (to.shape().elements() != 0) steps_.back().tasks.push_back({to.view.device, {bind(from)}, {bind(to)}});
     }
   }
-  run(is_private);
+  run(rendezvous);
 }
 
 }  // namespace dtensor::detail

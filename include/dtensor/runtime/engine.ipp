@@ -165,7 +165,7 @@ DTENSOR_INLINE ExecutablePtr Engine::build(Graph& graph, const PlanRequest& requ
     executable->output_types.push_back(type);
   }
   Lowered lowered = lower(plan, topology_);
-  if (processes() != nullptr) lowered.program.rendezvous = rendezvous_of(plan, graph);
+  if (processes() != nullptr) add_rendezvous(lowered, plan, graph);
   StorageSpec workspace;
   for (const Lowered::Workspace& each : lowered.workspaces) workspace.buffers.emplace_back(each.device, each.bytes);
   for (const Workspace& each : plan.workspaces) {

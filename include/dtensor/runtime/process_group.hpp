@@ -1,6 +1,7 @@
 // The processes that share a runtime, as the host sees them.
 #pragma once
 #include <cstddef>
+#include <dtensor/core/function_ref.hpp>
 #include <dtensor/sharding/mesh.hpp>
 #include <span>
 #include <string>
@@ -27,6 +28,10 @@ class ProcessGroup {
   virtual void agree(std::string_view call) = 0;
   /// Agrees, and sends `outgoing[p]` to each process p. Returns what each one sent here, whatever its size.
   virtual std::vector<Bytes> exchange(std::string_view call, std::span<const std::span<const std::byte>> outgoing) = 0;
+
+  /// Does `work` in this process alone, and waits for it, unless earlier work has failed. Returns whether all went well.
+  /// A failure is not thrown but kept, so that the processes stay in step until they can all throw it.
+  virtual bool try_alone(detail::FunctionRef<void()> work) = 0;
 
   /// The `text` of every process.
   std::vector<std::string> all_gather(std::string_view call, std::string_view text) {

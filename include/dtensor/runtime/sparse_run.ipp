@@ -22,18 +22,46 @@ class SparseRun {
     for (const Executable::Stage& stage : executable_.stages) {
       if (stage.before) engine_.devices().run(stage.before.get(), frame_);
       const PlanStep& step = plan_.steps[stage.sparse.step];
-      run_step(step, stage.sparse);
+      run_in_step_with_others(step, stage.sparse);
       for (const int input : step.inputs) {
         if (--uses[input] == 0) values_.erase(input);
       }
     }
     for (std::size_t i = 0; i < allocations.size(); ++i) {
       const auto found = values_.find(plan_.outputs[plan_.allocations[i]].value);
-      if (found != values_.end()) allocations[i]->entries = found->second;
+      const TensorType& type = *executable_.output_types[plan_.allocations[i]];
+      if (type.stored.sparse_rank > 0) allocations[i]->entries = found != values_.end() ? found->second : no_entries(type);
     }
   }
 
  private:
+  /// After a fault, counts and keys cannot be trusted. So a process skips its steps until it meets the others, who all
+  /// throw then.
+  void run_in_step_with_others(const PlanStep& step, const SparseStage& stage) {
+    backend::ProcessGroup* processes = engine_.processes();
+    if (processes == nullptr) return run_step(step, stage);
+    if (!stage.rendezvous) return void(processes->try_alone([&] { run_step(step, stage); }));
+    processes->try_alone([] {});
+    Batch(engine_, step.origin.op).exchange({}, stage.rendezvous);
+    engine_.devices().synchronize();
+    run_step(step, stage);
+  }
+
+  static Entries no_entries(DeviceId device, DType dtype, const Shard& shard) {
+    return {Array{{.device = device, .dtype = DType::i64}}.reshaped({0}),
+            Array{{.device = device, .dtype = dtype}}.reshaped(shard.values_shape(0))};
+  }
+
+  /// For the result of a step that was skipped.
+  static std::shared_ptr<const std::vector<Entries>> no_entries(const TensorType& type) {
+    std::vector<Entries> entries;
+    for (const int position : type.sharing->local_leaders()) {
+      entries.push_back(no_entries(type.tiling.mesh.devices()[position], type.tiling.stored(type.stored.dtype),
+                                   {{}, type.stored.shape, type.tiling.box_at(position), type.stored.sparse_rank}));
+    }
+    return std::make_shared<const std::vector<Entries>>(std::move(entries));
+  }
+
   void run_step(const PlanStep& step, const SparseStage& stage) {
     Batch batch(engine_, step.origin.op, frame_.scalars);
     if (step.kind == PlanStep::Kind::transfer) {
@@ -87,8 +115,7 @@ class SparseRun {
     } else if (const auto found = values_.find(value); found != values_.end()) {
       static_cast<Entries&>(shard) = (*found->second)[view.buffer];
     } else {
-      shard.keys = Array{{.device = view.device, .dtype = DType::i64}}.reshaped({0});
-      shard.values = Array{{.device = view.device, .dtype = view.dtype}}.reshaped(shard.values_shape(0));
+      static_cast<Entries&>(shard) = no_entries(view.device, view.dtype, shard);
     }
     return shard;
   }

@@ -25,7 +25,7 @@ class SparseTransfer {
       Entries entries = arrange(delivery);
       if (delivery.target.buffer >= 0) received.push_back(std::move(entries));
     }
-    if (!route_.listeners.empty() || !shipments_[0].empty()) batch_.exchange(shipments_, route_.listeners.empty());
+    if (!route_.listeners.empty() || !shipments_[0].empty()) batch_.exchange(shipments_, stage_.rendezvous);
     parcels_.clear();
     shipments_ = {};
     engine_.count_bytes_moved(bytes);
@@ -84,7 +84,7 @@ class SparseTransfer {
         if (told.buffer || all.buffer) shipments.emplace_back(told, all.part(first, last));
       }
     }
-    batch_.exchange({&shipments, 1}, false);
+    batch_.exchange({&shipments, 1}, stage_.rendezvous);
     const auto here = std::find_if(heard.begin(), heard.end(), [](const Array& all) { return all.buffer != nullptr; });
     batch_.read(*here, std::as_writable_bytes(std::span(counts_)));
   }

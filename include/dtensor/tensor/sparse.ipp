@@ -294,12 +294,46 @@ DTENSOR_INLINE std::vector<LocalSparseShard> sparse_shards(const char* op, const
   return shards;
 }
 
+/// Adds the `shards` of every other process to this one's. Each travels as its position, count, keys and values.
+inline void share_entries(const std::string& call, const AnyTensor& x, std::map<int, KeyedValues>& shards) {
+  backend::ProcessGroup& processes = *engine_of(x)->processes();
+  backend::ProcessGroup::Bytes own;
+  for (const auto& [position, entries] : shards) {
+    const std::int64_t head[] = {position, entries.keys.shape()[0]};
+    for (const auto part : {std::as_bytes(std::span(head, 2)), entries.keys.bytes(), entries.values.bytes()}) {
+      own.insert(own.end(), part.begin(), part.end());
+    }
+  }
+  std::vector<std::span<const std::byte>> outgoing(processes.count(), own);
+  outgoing[processes.index()] = {};
+  const Tiling& tiling = state_of(x).type->tiling;
+  for (const backend::ProcessGroup::Bytes& arrived : processes.exchange(call, outgoing)) {
+    const std::byte* next = arrived.data();
+    const auto take = [&](std::span<std::byte> to) {
+      std::copy_n(next, to.size(), to.begin());
+      next += to.size();
+    };
+    while (next != arrived.data() + arrived.size()) {
+      std::int64_t head[2];
+      take(std::as_writable_bytes(std::span(head)));
+      const auto position = static_cast<int>(head[0]);
+      const Shape values = Shard{{}, {}, tiling.box_at(position), x.sparse_rank()}.values_shape(head[1]);
+      shards[position] = {HostTensor::generate({head[1]}, DType::i64, take),
+                          HostTensor::generate(values, tiling.stored(x.dtype()), take)};
+    }
+  }
+}
+
 /// The entries of each position that is the first of its replicas.
 inline std::map<int, KeyedValues> read_distinct_entries(const char* op, const AnyTensor& x) {
   const TensorState& state = stored_state(op, x);
   const Tiling& tiling = state.type->tiling;
   const Sharing& sharing = *state.type->sharing;
-  if (std::ssize(sharing.local_positions()) != tiling.mesh.size()) {
+  backend::ProcessGroup* processes = state.engine->processes();
+  const std::string call = fmt::format("{}: {}", op, to_string(x));
+  if (processes != nullptr) {
+    processes->agree(call);
+  } else if (std::ssize(sharing.local_positions()) != tiling.mesh.size()) {
     throw Error(ErrorCode::failed_precondition, "{}: not all of {} is in this process. Use local_shards.", op,
                 to_string(x));
   }
@@ -309,6 +343,7 @@ inline std::map<int, KeyedValues> read_distinct_entries(const char* op, const An
     if (AxisList::of(tiling.replica_axes()).index_at(tiling.mesh, position) != 0) continue;
     shards.emplace(position, read_entries(state, sharing.buffer(position)));
   }
+  if (processes != nullptr) share_entries(call, x, shards);
   return shards;
 }
 
