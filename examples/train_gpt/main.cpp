@@ -160,7 +160,8 @@ void train(const dt::Runtime<B>& runtime, const dt::Mesh& mesh, const gpt::Place
 
 void run(Settings settings, const examples::CommandLine& options) {
   const bool mixed = options.given("mesh");
-  if (!options.given("devices")) settings.devices = std::max(settings.devices, examples::process_count(settings.backend));
+  if (!options.given("devices"))
+    settings.devices = std::max(settings.devices, examples::process_count(settings.backend));
   const dt::Mesh mesh = mixed ? dt::Mesh(settings.mesh) : dt::Mesh({{settings.strategy, settings.devices}});
   if (options.given("devices") && settings.devices != mesh.size()) {
     throw dt::Error("--devices is {}, but the mesh {} has {}. Leave out --devices.", settings.devices, mesh,

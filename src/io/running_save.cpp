@@ -47,7 +47,8 @@ RunningSave::RunningSave(SavePlan plan) : alone_(plan.processes.count == 1), job
       job_.write();
       if (alone_) finish();
       done_ = true;
-      if (!alone_) job_.commit_through_files([&] { return awaited.wait_for(time_between_looks) != std::future_status::ready; });
+      if (!alone_)
+        job_.commit_through_files([&] { return awaited.wait_for(time_between_looks) != std::future_status::ready; });
     });
   } catch (const std::system_error& error) {
     throw Error(ErrorCode::out_of_memory, "save_async: no thread could be started ({}). Use save.", error.what());

@@ -68,8 +68,8 @@ class SaveJob {
 
   /// Keeps any failure for `finish`.
   void write() noexcept;
-  /// After `write`, lets processes that are busy with other calls commit all the same: each leaves its report in a file,
-  /// and the leader looks for them, calling `pause` between looks until that returns false. `finish` must follow.
+  /// After `write`, lets processes that are busy with other calls commit all the same: each leaves its report in a
+  /// file, and the leader looks for them, calling `pause` between looks until that returns false. `finish` must follow.
   void commit_through_files(FunctionRef<bool()> pause) noexcept;
   /// Commits, or throws in every process if any of them failed.
   void finish();

@@ -252,7 +252,8 @@ void Channel::report_latecomers() {
     MPI_Test(&farewell_requests_.handles[2 * (peer < rank_ ? peer : peer - 1) + 1], &done, MPI_STATUS_IGNORE);
     if (done != 0) finished[peer] = "";
   }
-  std::fputs(fmt::format("dtensor: at the end of the job, {}\n", describe_roll(finished, size_, timeout_)).c_str(), stderr);
+  std::fputs(fmt::format("dtensor: at the end of the job, {}\n", describe_roll(finished, size_, timeout_)).c_str(),
+             stderr);
 }
 
 bool Channel::end() {

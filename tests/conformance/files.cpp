@@ -37,7 +37,8 @@ struct Loader {
 };
 
 /// A suite with a case for each folder in the folder `name`.
-Suite folders(const std::string& name, const RuntimeMaker& make_runtime, std::uint64_t seed, void (*check)(const Path&, Loader&)) {
+Suite folders(const std::string& name, const RuntimeMaker& make_runtime, std::uint64_t seed,
+              void (*check)(const Path&, Loader&)) {
   return {name, [=](const Path& parent) {
             std::set<Path> paths;
             for (const auto& entry : std::filesystem::directory_iterator(parent)) {
@@ -45,10 +46,11 @@ Suite folders(const std::string& name, const RuntimeMaker& make_runtime, std::ui
             }
             std::vector<Case> cases;
             for (const Path& path : paths) {
-              cases.push_back({path.filename(), [=] {
-                                 Loader loader{Runtime<DryRun>(engine_of(make_runtime(device_count))), testing::Random(seed)};
-                                 check(path, loader);
-                               }});
+              cases.push_back(
+                  {path.filename(), [=] {
+                     Loader loader{Runtime<DryRun>(engine_of(make_runtime(device_count))), testing::Random(seed)};
+                     check(path, loader);
+                   }});
             }
             return cases;
           }};
@@ -190,7 +192,8 @@ std::vector<Suite> file_suites(const RuntimeMaker& make_runtime, std::uint64_t s
     const auto text = test.at("layout").get<std::string>();
     require_refused(test.at("why").dump(), [&] { TensorFlowLayout::parse(text); });
   };
-  return {folders("files", make_runtime, seed, check_files), folders("tf_checkpoints", make_runtime, seed, check_bundle),
+  return {folders("files", make_runtime, seed, check_files),
+          folders("tf_checkpoints", make_runtime, seed, check_bundle),
           json_lines("tf_layouts.jsonl", check_tensorflow_layout),
           json_lines("tf_layouts_invalid.jsonl", check_invalid), json_lines("xla_shardings.jsonl", check_xla_sharding)};
 }

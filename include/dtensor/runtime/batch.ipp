@@ -74,7 +74,8 @@ DTENSOR_INLINE std::vector<Entries> Batch::finish(std::span<const Pending> pendi
   return entries;
 }
 
-DTENSOR_INLINE void Batch::exchange(std::span<const std::vector<Shipment>> steps, const std::optional<backend::Rendezvous>& rendezvous) {
+DTENSOR_INLINE void Batch::exchange(std::span<const std::vector<Shipment>> steps,
+                                    const std::optional<backend::Rendezvous>& rendezvous) {
   flush();
   for (const std::vector<Shipment>& shipments : steps) {
     steps_.push_back({op_, backend::Move{.pattern = Pattern::general}});

@@ -29,8 +29,8 @@ class ProcessGroup {
   /// Agrees, and sends `outgoing[p]` to each process p. Returns what each one sent here, whatever its size.
   virtual std::vector<Bytes> exchange(std::string_view call, std::span<const std::span<const std::byte>> outgoing) = 0;
 
-  /// Does `work` in this process alone, and waits for it, unless earlier work has failed. Returns whether all went well.
-  /// A failure is not thrown but kept, so that the processes stay in step until they can all throw it.
+  /// Does `work` in this process alone, and waits for it, unless earlier work has failed. Returns whether all went
+  /// well. A failure is not thrown but kept, so that the processes stay in step until they can all throw it.
   virtual bool try_alone(detail::FunctionRef<void()> work) = 0;
 
   /// The `text` of every process.

@@ -30,7 +30,8 @@ class SparseRun {
     for (std::size_t i = 0; i < allocations.size(); ++i) {
       const auto found = values_.find(plan_.outputs[plan_.allocations[i]].value);
       const TensorType& type = *executable_.output_types[plan_.allocations[i]];
-      if (type.stored.sparse_rank > 0) allocations[i]->entries = found != values_.end() ? found->second : no_entries(type);
+      if (type.stored.sparse_rank > 0)
+        allocations[i]->entries = found != values_.end() ? found->second : no_entries(type);
     }
   }
 
