@@ -25,16 +25,6 @@ bool same_bits(const dt::HostTensor& a, const dt::HostTensor& b) {
   return a.shape() == b.shape() && a.dtype() == b.dtype() && std::ranges::equal(a.bytes(), b.bytes());
 }
 
-/// Some of the axes that split nothing hold addends.
-dt::Layout maybe_partial(Random& random, const dt::Layout& layout) {
-  dt::AxisNames axes;
-  const std::string splits = to_string(layout);
-  for (const auto& axis : layout.mesh().axes()) {
-    if (splits.find(axis.name) == std::string::npos && random.between(0, 2) > 0) axes.push_back(axis.name);
-  }
-  return layout.partial(axes);
-}
-
 /// Each addend is different, so that the order in which they are summed shows.
 template <class B>
 dt::TensorWithLayout<B> random_addends(const dt::Runtime<B>& runtime, const dt::Shape& shape, dt::DType dtype,
