@@ -16,6 +16,7 @@ struct Conv2dOptions {
 };
 
 /// The cross-correlation of `x` with `weights` [outputs, channels / groups, height, width], plus `bias` [outputs].
+/// Throws Error for other shapes, operands that are not floats, steps under 1, or a window that does not fit.
 template <Backend B>
 TensorWithLayout<B> conv2d(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weights,
                            const TensorWithLayout<B>& bias, const Conv2dOptions& options = {}, detail::Site site = {}) {
@@ -42,6 +43,7 @@ struct MaxPoolOptions {
 };
 
 /// The largest element of each window over the last two dimensions. NaN wins, and the first of a tie gets the gradient.
+/// Throws Error for steps under 1, pads over half the window, or a window that does not fit.
 template <Backend B>
 TensorWithLayout<B> max_pool2d(const TensorWithLayout<B>& x, Size2d window, const MaxPoolOptions& options = {},
                                detail::Site site = {}) {
@@ -49,7 +51,7 @@ TensorWithLayout<B> max_pool2d(const TensorWithLayout<B>& x, Size2d window, cons
   return detail::apply<TensorWithLayout<B>>({"max_pool2d", site}, detail::build::max_pool2d, x, window, stepping);
 }
 
-/// As `MaxPoolOptions`.
+/// Strides, pads and `ceil_mode` are as in `MaxPoolOptions`.
 struct AvgPoolOptions {
   std::optional<Size2d> strides{};
   Pads2d pads = 0;
@@ -58,7 +60,7 @@ struct AvgPoolOptions {
   bool count_include_pad = true;
 };
 
-/// The mean of each window over the last two dimensions. Integers give f32.
+/// The mean of each window over the last two dimensions. Integers give f32. Throws Error as `max_pool2d` does.
 template <Backend B>
 TensorWithLayout<B> avg_pool2d(const TensorWithLayout<B>& x, Size2d window, const AvgPoolOptions& options = {},
                                detail::Site site = {}) {

@@ -38,6 +38,7 @@ TensorWithLayout<B> create(const char* op, Site site, const Runtime<B>& runtime,
 
 }  // namespace detail
 
+/// `value` at every index.
 template <Backend B>
 TensorWithLayout<B> full(const Runtime<B>& runtime, const Shape& shape, Scalar value,
                          const detail::DTypeOrLayout& dtype = {}, const std::optional<Layout>& layout = {},

@@ -2,6 +2,8 @@
 //
 // Either operand of a binary function may be a C++ number. It is weakly typed, so it takes the tensor's dtype, and it
 // is data, so changing it builds no plan. A float with an integer tensor throws Error, except to divide or compare.
+//
+// Like every op, these throw Error if their tensors' shapes do not fit together, or their meshes or runtimes differ.
 #pragma once
 #include <dtensor/graph/primitives/elementwise.hpp>
 #include <dtensor/ops/operand.hpp>
@@ -99,7 +101,7 @@ TensorWithLayout<B> astype(const TensorWithLayout<B>& x, DType dtype, detail::Si
   return detail::apply<TensorWithLayout<B>>({"astype", site}, detail::build::astype, x, dtype);
 }
 
-/// `x` where `condition` is true, else `y`. Two numbers give f32, i64 or bool.
+/// `x` where `condition` is not zero, else `y`. All three broadcast. Two numbers give f32, i64 or bool.
 template <Backend B>
 TensorWithLayout<B> where(const TensorWithLayout<B>& condition, detail::TensorOrNumber<B> x,
                           detail::TensorOrNumber<B> y, detail::Site site = {}) {

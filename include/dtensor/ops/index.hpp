@@ -11,7 +11,7 @@ struct TakeOptions {
   std::optional<std::int64_t> padding_index{};
 };
 
-/// The slices of `x` at `indices`, whose shape replaces the axis.
+/// The slices of `x` at `indices`, whose shape replaces the axis. Throws Error for a `padding_index` off the axis.
 template <Backend B>
 TensorWithLayout<B> take(const TensorWithLayout<B>& x, const TensorWithLayout<B>& indices, int axis,
                          const TakeOptions& options = {}, detail::Site site = {}) {
@@ -19,7 +19,7 @@ TensorWithLayout<B> take(const TensorWithLayout<B>& x, const TensorWithLayout<B>
                                             options.padding_index);
 }
 
-/// An element of `x` for each of `indices`, which has the rank of `x` and its sizes off the axis.
+/// An element of `x` for each of `indices`. Throws Error unless that has the rank of `x` and its sizes off the axis.
 template <Backend B>
 TensorWithLayout<B> take_along_axis(const TensorWithLayout<B>& x, const TensorWithLayout<B>& indices, int axis,
                                     detail::Site site = {}) {
@@ -27,7 +27,7 @@ TensorWithLayout<B> take_along_axis(const TensorWithLayout<B>& x, const TensorWi
                                             axis);
 }
 
-/// The `size` slices of `x` from `start` on. It is an error if they do not all exist.
+/// The `size` slices of `x` from `start` on. It is an `out_of_range` Error if they do not all exist.
 template <Backend B>
 TensorWithLayout<B> dynamic_slice(const TensorWithLayout<B>& x, const Position& start, std::int64_t size, int axis,
                                   detail::Site site = {}) {
@@ -35,7 +35,8 @@ TensorWithLayout<B> dynamic_slice(const TensorWithLayout<B>& x, const Position& 
                                             size, axis);
 }
 
-/// `x` with slice j of `updates` added to slice `indices[j]`. Repeats add up.
+/// `x` with slice j of `updates` added to slice `indices[j]`. Repeats add up, and the two promote. Throws Error
+/// unless `indices` has rank 1 and `updates` has the shape of `x`, but a slice for each index.
 template <Backend B>
 TensorWithLayout<B> scatter_add(const TensorWithLayout<B>& x, const TensorWithLayout<B>& indices,
                                 const TensorWithLayout<B>& updates, int axis, detail::Site site = {}) {
@@ -59,7 +60,7 @@ TensorWithLayout<B> put_along_axis(const TensorWithLayout<B>& x, const TensorWit
                                             updates, axis);
 }
 
-/// `x` with the slices from `start` on replaced by those of `update`. It is an error if they do not fit.
+/// `x` with the slices from `start` on replaced by those of `update`. It is an `out_of_range` Error if they do not fit.
 template <Backend B>
 TensorWithLayout<B> update_slice(const TensorWithLayout<B>& x, const TensorWithLayout<B>& update, const Position& start,
                                  int axis, detail::Site site = {}) {
@@ -67,7 +68,7 @@ TensorWithLayout<B> update_slice(const TensorWithLayout<B>& x, const TensorWithL
                                             operand_of(start), axis);
 }
 
-/// i64, with a new last axis that is 1 at each index and 0 elsewhere.
+/// i64, with a new last axis that is 1 at each index and 0 elsewhere. Throws Error unless `num_classes` > 0.
 template <Backend B>
 TensorWithLayout<B> one_hot(const TensorWithLayout<B>& indices, std::int64_t num_classes, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"one_hot", site}, detail::build::one_hot, indices, num_classes);

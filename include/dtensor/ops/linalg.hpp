@@ -18,13 +18,14 @@ struct EquationAt {
 }  // namespace detail
 
 /// The matrix product, as in NumPy: an operand of rank 1 is a vector, and leading dimensions broadcast. f16 and bf16
-/// accumulate in f32, and are not converted first when the other operand is f32.
+/// accumulate in f32, and are not converted first when the other operand is f32. Throws Error for rank 0, or if
+/// the summed sizes differ.
 template <Backend B>
 TensorWithLayout<B> matmul(const TensorWithLayout<B>& x, const TensorWithLayout<B>& y, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"matmul", site}, detail::build::matmul, x, y);
 }
 
-/// `x` [..., in] times the transpose of `weight` [out, in], plus `bias` [out].
+/// `x` [..., in] times the transpose of `weight` [out, in], plus `bias` [out]. Throws Error for other shapes.
 template <Backend B>
 TensorWithLayout<B> linear(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
                            const TensorWithLayout<B>& bias, detail::Site site = {}) {
@@ -36,7 +37,8 @@ TensorWithLayout<B> linear(const TensorWithLayout<B>& x, const TensorWithLayout<
 }
 
 /// NumPy's einsum, with `...`, repeated letters, broadcasting and implicit output. Operands are multiplied in pairs,
-/// those with the smallest product first.
+/// those with the smallest product first. Throws Error for a malformed equation, one that does not suit the shapes, or
+/// more than 64 operands.
 template <Backend B>
 TensorWithLayout<B> einsum(const std::vector<TensorWithLayout<B>>& operands, std::string_view equation,
                            detail::Site site = {}) {

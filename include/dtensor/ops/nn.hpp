@@ -6,11 +6,13 @@
 
 namespace dtensor {
 
-/// Computed from x - max(x), so a row with NaN, +inf or only -inf is all NaN.
+/// exp(x) over its sum along `axis`. Computed from x - max(x), so a row with NaN, +inf or only -inf is all NaN.
 template <Backend B>
 TensorWithLayout<B> softmax(const TensorWithLayout<B>& x, int axis = -1, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"softmax", site}, detail::build::softmax, x, axis);
 }
+
+/// The logarithm of `softmax`, which stays finite where that would underflow to 0.
 template <Backend B>
 TensorWithLayout<B> log_softmax(const TensorWithLayout<B>& x, int axis = -1, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"log_softmax", site}, detail::build::log_softmax, x, axis);
@@ -20,7 +22,8 @@ struct NormalizeOptions {
   double eps = 1e-5;
 };
 
-/// (x - mean) / sqrt(variance + eps) * weight + bias. `axes` are the last ones; weight and bias have their shape.
+/// (x - mean) / sqrt(variance + eps) * weight + bias. Throws Error unless `axes` are the last ones, weight and bias
+/// have their shape, and eps is finite and not negative.
 template <Backend B>
 TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
                                const TensorWithLayout<B>& bias, const Axes& axes = -1,
@@ -61,7 +64,8 @@ struct CrossEntropyOptions {
   std::int64_t ignore_index = -100;
 };
 
-/// -log_softmax(logits) at each label. `labels` are integers with the shape of `logits` less `axis`.
+/// -log_softmax(logits) at each label. Throws Error unless `labels` are integers with the shape of `logits` less
+/// `axis`. One that is neither a class nor ignored is an `out_of_range` Error, perhaps when the result is awaited.
 template <Backend B>
 TensorWithLayout<B> cross_entropy(const TensorWithLayout<B>& logits, const TensorWithLayout<B>& labels, int axis = -1,
                                   const CrossEntropyOptions& options = {}, detail::Site site = {}) {
@@ -87,7 +91,8 @@ inline std::optional<Operand> query_offset_of(const AttentionOptions& options) {
 }  // namespace detail
 
 /// softmax(scale * q kᵀ + mask) v, on [batch, heads, length, depth]. With g times as many heads in q, head h uses head
-/// h / g of k and v. The mask broadcasts to [batch, heads, queries, keys]; a bool one keeps what is true.
+/// h / g of k and v. The mask broadcasts to [batch, heads, queries, keys]; a bool one keeps what is true, and a
+/// float one is added. Throws Error for other shapes, an integer mask, or no keys.
 template <Backend B>
 TensorWithLayout<B> attention(const TensorWithLayout<B>& q, const TensorWithLayout<B>& k, const TensorWithLayout<B>& v,
                               const TensorWithLayout<B>& mask, const AttentionOptions& options = {},
@@ -111,6 +116,7 @@ struct RotaryOptions {
 };
 
 /// Turns pair j of the last dimension by the angle position * base^(-2j / depth). Positions count along `axis`.
+/// Throws Error for an odd depth, a base that is not positive, or if `axis` is the last.
 template <Backend B>
 TensorWithLayout<B> rotary_embedding(const TensorWithLayout<B>& x, int axis = -2, const RotaryOptions& options = {},
                                      detail::Site site = {}) {

@@ -3,6 +3,7 @@
 //
 // A key is an i64 tensor, and the same key gives the same numbers: split it, or fold in a step, for new ones. Where the
 // shape of a tensor of keys starts the shape drawn, each key draws its own example, whatever else is in the batch.
+// Each draw throws Error for a key that is not i64, or keys whose shape does not start the shape drawn.
 #pragma once
 #include <dtensor/graph/primitives/random.hpp>
 #include <dtensor/ops/creation.hpp>
@@ -88,7 +89,7 @@ std::vector<TensorWithLayout<B>> split(const TensorWithLayout<B>& key, int count
   return detail::apply<std::vector<TensorWithLayout<B>>>({"random::split", site}, detail::build::split_key, key, count);
 }
 
-/// Floats in [low, high).
+/// Floats in [low, high). Throws Error unless the dtype is a float, and low <= high are finite.
 template <Backend B>
 TensorWithLayout<B> uniform(const TensorWithLayout<B>& key, const Shape& shape, const UniformOptions& options = {},
                             detail::Site site = {}) {
@@ -97,6 +98,7 @@ TensorWithLayout<B> uniform(const TensorWithLayout<B>& key, const Shape& shape, 
                                               detail::Operand(options.low), detail::Operand(options.high));
 }
 
+/// The normal distribution. Throws Error unless the dtype is a float, and `stddev` is finite and not negative.
 template <Backend B>
 TensorWithLayout<B> normal(const TensorWithLayout<B>& key, const Shape& shape, const NormalOptions& options = {},
                            detail::Site site = {}) {
@@ -105,7 +107,7 @@ TensorWithLayout<B> normal(const TensorWithLayout<B>& key, const Shape& shape, c
                                              detail::Operand(options.mean), detail::Operand(options.stddev));
 }
 
-/// The normal distribution, restricted to an interval.
+/// The normal distribution, restricted to an interval. Throws Error as `normal` does, or unless lower < upper.
 template <Backend B>
 TensorWithLayout<B> truncated_normal(const TensorWithLayout<B>& key, const Shape& shape,
                                      const TruncatedNormalOptions& options = {}, detail::Site site = {}) {
@@ -125,7 +127,8 @@ TensorWithLayout<B> integers(const TensorWithLayout<B>& key, const Shape& shape,
                                                detail::Operand(range.largest_fair), range.tries);
 }
 
-/// True with `probability`, which is a number or broadcasts to `shape`, and is resolved to 2^-24.
+/// True with `probability`, which is a number or broadcasts to `shape`, and is resolved to 2^-24. Throws Error for
+/// a number outside [0, 1].
 template <Backend B>
 TensorWithLayout<B> bernoulli(const TensorWithLayout<B>& key, detail::TensorOrNumber<B> probability, const Shape& shape,
                               const BernoulliOptions& options = {}, detail::Site site = {}) {
@@ -140,7 +143,8 @@ TensorWithLayout<B> categorical(const TensorWithLayout<B>& key, const TensorWith
   return detail::apply<TensorWithLayout<B>>({"categorical", site}, detail::build::categorical, key, logits, axis);
 }
 
-/// Zeroes each element with probability `rate`, and divides the others by 1 - rate.
+/// Zeroes each element with probability `rate`, and divides the others by 1 - rate. Throws Error if `x` is not a
+/// float, or `rate` is a number outside [0, 1].
 template <Backend B>
 TensorWithLayout<B> dropout(const TensorWithLayout<B>& key, const TensorWithLayout<B>& x,
                             detail::TensorOrNumber<B> rate, detail::Site site = {}) {

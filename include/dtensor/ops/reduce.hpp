@@ -1,5 +1,6 @@
 // Combining elements along axes: by default all of them, and with `{}` none. Over a split axis, devices exchange
 // results and never elements, so the bytes moved do not grow with it. f16 and bf16 are computed in f32.
+// Each throws Error for an axis that is out of range or named twice.
 #pragma once
 #include <dtensor/graph/primitives/reduce.hpp>
 #include <dtensor/tensor/apply.hpp>
@@ -23,14 +24,14 @@ struct NormOptions {
   double ord = 2;
 };
 
-/// Integers and bools give i64.
+/// Integers and bools give i64. An empty axis gives 0.
 template <Backend B>
 TensorWithLayout<B> sum(const TensorWithLayout<B>& x, const Axes& axes = all_axes, ReduceOptions options = {},
                         detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"sum", site}, detail::build::sum, x, axes, options.keepdims);
 }
 
-/// Integers and bools give i64.
+/// The product. Integers and bools give i64. An empty axis gives 1.
 template <Backend B>
 TensorWithLayout<B> prod(const TensorWithLayout<B>& x, const Axes& axes = all_axes, ReduceOptions options = {},
                          detail::Site site = {}) {
@@ -44,21 +45,21 @@ TensorWithLayout<B> mean(const TensorWithLayout<B>& x, const Axes& axes = all_ax
   return detail::apply<TensorWithLayout<B>>({"mean", site}, detail::build::mean, x, axes, options.keepdims);
 }
 
-/// sum((x - mean)²) / max(n - ddof, 0).
+/// sum((x - mean)²) / max(n - ddof, 0), for n elements. Integers give f32. An empty axis gives NaN.
 template <Backend B>
 TensorWithLayout<B> var(const TensorWithLayout<B>& x, const Axes& axes = all_axes, VarOptions options = {},
                         detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"var", site}, detail::build::var, x, axes, options.keepdims, options.ddof);
 }
 
-/// NaN wins. Throws Error for an empty axis.
+/// The largest element. NaN wins, and ties share the gradient. Throws Error for an empty axis.
 template <Backend B>
 TensorWithLayout<B> max(const TensorWithLayout<B>& x, const Axes& axes = all_axes, ReduceOptions options = {},
                         detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"max", site}, detail::build::max, x, axes, options.keepdims);
 }
 
-/// NaN wins. Throws Error for an empty axis.
+/// The smallest element. NaN wins, and ties share the gradient. Throws Error for an empty axis.
 template <Backend B>
 TensorWithLayout<B> min(const TensorWithLayout<B>& x, const Axes& axes = all_axes, ReduceOptions options = {},
                         detail::Site site = {}) {
@@ -79,14 +80,15 @@ TensorWithLayout<B> all(const TensorWithLayout<B>& x, const Axes& axes = all_axe
   return detail::apply<TensorWithLayout<B>>({"all", site}, detail::build::all, x, axes, options.keepdims);
 }
 
-/// log(sum(exp(x))), without overflow.
+/// log(sum(exp(x))), without overflow. Integers give f32. An empty axis gives -inf.
 template <Backend B>
 TensorWithLayout<B> logsumexp(const TensorWithLayout<B>& x, const Axes& axes = all_axes, ReduceOptions options = {},
                               detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"logsumexp", site}, detail::build::logsumexp, x, axes, options.keepdims);
 }
 
-/// sum(|x|^ord)^(1/ord). The elements along all of `axes` form one vector.
+/// sum(|x|^ord)^(1/ord). The elements along all of `axes` form one vector. Integers give f32. Throws Error if
+/// `ord` is NaN, or is -inf over an empty axis.
 template <Backend B>
 TensorWithLayout<B> norm(const TensorWithLayout<B>& x, const Axes& axes = all_axes, NormOptions options = {},
                          detail::Site site = {}) {

@@ -1,5 +1,5 @@
 // Rearranging, selecting and repeating elements. Axes may be negative. A split dimension stays split, and a device
-// receives only those elements of its result that it does not hold.
+// receives only those elements of its result that it does not hold. Each throws Error for an axis out of range.
 #pragma once
 #include <array>
 #include <dtensor/graph/primitives/shape.hpp>
@@ -13,7 +13,7 @@ TensorWithLayout<B> reshape(const TensorWithLayout<B>& x, const Shape& shape, de
   return detail::apply<TensorWithLayout<B>>({"reshape", site}, detail::build::reshape, x, shape);
 }
 
-/// Merges the dimensions from `first` to `last`, inclusive.
+/// Merges the dimensions from `first` to `last`, inclusive. Throws Error if `first` comes after `last`.
 template <Backend B>
 TensorWithLayout<B> flatten(const TensorWithLayout<B>& x, int first = 0, int last = -1, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"flatten", site}, detail::build::flatten, x, first, last);
@@ -31,7 +31,8 @@ TensorWithLayout<B> expand_dims(const TensorWithLayout<B>& x, const Axes& axes, 
   return detail::apply<TensorWithLayout<B>>({"expand_dims", site}, detail::build::expand_dims, x, axes);
 }
 
-/// Axis i of the result is axis `perm[i]` of `x`. By default the axes are reversed.
+/// Axis i of the result is axis `perm[i]` of `x`. By default the axes are reversed. Throws Error unless
+/// `perm` names each axis once.
 template <Backend B>
 TensorWithLayout<B> transpose(const TensorWithLayout<B>& x, const Axes& perm = all_axes, detail::Site site = {}) {
   const auto build = [](detail::Value value, const Axes& order) {
@@ -40,14 +41,14 @@ TensorWithLayout<B> transpose(const TensorWithLayout<B>& x, const Axes& perm = a
   return detail::apply<TensorWithLayout<B>>({"transpose", site}, build, x, perm);
 }
 
-/// Repeats `x` along missing dimensions and those of size 1.
+/// Repeats `x` along missing dimensions and those of size 1. Throws Error if another would have to change.
 template <Backend B>
 TensorWithLayout<B> broadcast_to(const TensorWithLayout<B>& x, const Shape& shape, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"broadcast_to", site}, detail::build::broadcast_to, x, shape);
 }
 
 /// A start, stop and step for every axis, as in Python: negative bounds count from the end, and all are clamped.
-/// Steps are positive, and 1 if left out.
+/// Steps are 1 if left out. Throws Error for a list of another length, or a step that is not positive.
 template <Backend B>
 TensorWithLayout<B> slice(const TensorWithLayout<B>& x, const Shape& starts, const Shape& stops,
                           const Shape& steps = {}, detail::Site site = {}) {
@@ -97,7 +98,7 @@ struct PadOptions {
   Scalar value = 0;
 };
 
-/// Surrounds `x` with a constant. Throws Error for a negative width.
+/// Surrounds `x` with a constant. Throws Error for a negative width, or unless each axis has a pair.
 template <Backend B>
 TensorWithLayout<B> pad(const TensorWithLayout<B>& x, const Pads& pads, PadOptions options = {},
                         detail::Site site = {}) {
@@ -123,7 +124,7 @@ TensorWithLayout<B> roll(const TensorWithLayout<B>& x, std::int64_t shift, int a
   return detail::apply<TensorWithLayout<B>>({"roll", site}, detail::build::roll, x, shift, axis);
 }
 
-/// Each element `repeats` times in a row along `axis`.
+/// Each element `repeats` times in a row along `axis`. Throws Error if `repeats` is negative.
 template <Backend B>
 TensorWithLayout<B> repeat(const TensorWithLayout<B>& x, std::int64_t repeats, int axis, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"repeat", site}, detail::build::repeat, x, repeats, axis);
@@ -134,13 +135,13 @@ struct TriangleOptions {
   std::int64_t diagonal = 0;
 };
 
-/// Zeroes what lies above a diagonal of the last two axes.
+/// Zeroes what lies above a diagonal of the last two axes. Throws Error for a rank under 2.
 template <Backend B>
 TensorWithLayout<B> tril(const TensorWithLayout<B>& x, TriangleOptions options = {}, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"tril", site}, detail::build::tril, x, options.diagonal);
 }
 
-/// Zeroes what lies below a diagonal of the last two axes.
+/// Zeroes what lies below a diagonal of the last two axes. Throws Error for a rank under 2.
 template <Backend B>
 TensorWithLayout<B> triu(const TensorWithLayout<B>& x, TriangleOptions options = {}, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"triu", site}, detail::build::triu, x, options.diagonal);

@@ -36,7 +36,7 @@ TopK<B> top_k(const TensorWithLayout<B>& x, std::int64_t k, int axis = -1, const
   return {results[0], results[1]};
 }
 
-/// Each row along `axis` is sorted on one device.
+/// The values along `axis` in rising order. Each row is sorted on one device, so one must have room for it.
 template <Backend B>
 TensorWithLayout<B> sort(const TensorWithLayout<B>& x, int axis = -1, const SortOptions& options = {},
                          detail::Site site = {}) {
