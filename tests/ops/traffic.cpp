@@ -98,6 +98,31 @@ TEST_CASE_METHOD(LongRows, "an op that must rearrange a split axis does not gath
   }
 }
 
+TEST_CASE_METHOD(Grid, "indices move in their own dtype", "[traffic]") {
+  mesh = Mesh("x=4");
+  const Tensor x = draw({64, 2}, "x,-");
+  const Tensor updates = draw({8, 2});
+  const auto add_at = dt::compile(
+      cpu, [&](const Tensor& ids) { return dt::relayout(dt::scatter_add(x, ids, updates, 0), x.layout()); });
+  for (const DType dtype : {DType::i64, DType::i32, DType::u8}) {
+    const Tensor ids = place(counting({8}, dtype), "x");
+    CHECK(bytes_moved_by([&] { add_at(ids); }) == 3 * 8 * size_of(dtype));
+  }
+}
+
+TEST_CASE_METHOD(Grid, "a product whose operands do not fit together takes the cheapest way", "[traffic]") {
+  mesh = Mesh("x=2,y=2");
+  const auto bytes_for = [&](const Tensor& a, const Tensor& b, std::string_view layout) {
+    const auto product = dt::compile(
+        cpu, [&](const Tensor& x, const Tensor& y) { return dt::relayout(dt::matmul(x, y), Layout(mesh, layout)); });
+    return bytes_moved_by([&] { product(a, b); });
+  };
+  // The idle axis splits the sum, so only two devices fetch half of b, and each pair adds up its rows.
+  CHECK(bytes_for(draw({8, 64}, "y,-"), draw({64, 4}, "y,-"), "y,-") <= 4 * (2 * 32 * 4 + 2 * 2 * 4 * 4));
+  // Gathering both operands costs less than adding up a large result.
+  CHECK(bytes_for(draw({64, 16}, "-,(y,x)"), draw({16, 32}, "x,-"), "-,-") <= 4 * (3 * 64 * 16 + 2 * 16 * 32));
+}
+
 TEST_CASE_METHOD(Grid, "a convolution split over rows exchanges one row across each border", "[traffic]") {
   mesh = Mesh("x=4");
   const Tensor x = draw({1, 2, 32, 8}, "-,-,x,-");

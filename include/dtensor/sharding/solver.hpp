@@ -125,18 +125,40 @@ class Solver {
       consider(natural);
       consider(seed(true));
       if (cost_.bytes == 0 && axes_of(best_) == axes_) return best_;
-      constexpr int exhaustive_axes = 3;
-      constexpr int exhaustive_factors = 8;
-      const AxisList axes = AxisList::of(axes_);
-      if (axes.size() <= exhaustive_axes && rule_.factors.rank() <= exhaustive_factors) {
-        try_all(axes);
-      } else {
-        descend(axes);
+      search(AxisList::of(axes_));
+      // An axis that splits nothing may take a share of a sum, but only to save fetching an operand.
+      const AxisMask free = (axis_bit(problem_.mesh.rank()) - 1) & ~problem_.carried;
+      if (!unconstrained_ && free != axes_ && has_summed_factor() && fetches(best_)) {
+        cost_.work = 0;  // So that a tie in bytes changes nothing.
+        search(AxisList::of(free));
       }
       return best_;
     }
 
    private:
+    void search(const AxisList& axes) {
+      constexpr int exhaustive_axes = 3;
+      constexpr int exhaustive_factors = 8;
+      if (axes.size() <= exhaustive_axes && rule_.factors.rank() <= exhaustive_factors) {
+        try_all(axes);
+      } else {
+        descend(axes);
+      }
+    }
+
+    /// Whether operands move for another reason than to combine addends.
+    bool fetches(const Split& split) {
+      const auto is_partial = [](const Tiling& tiling) { return tiling.partial != 0; };
+      return std::none_of(problem_.operands.begin(), problem_.operands.end(), is_partial) &&
+             solver_.operand_bytes(problem_, split) > 0;
+    }
+
+    [[nodiscard]] bool has_summed_factor() const {
+      const auto& dims = rule_.results[0].dims;
+      const auto is_tied = [](const ShardingRule::Dim& dim) { return dim.factor != ShardingRule::whole; };
+      return std::count_if(dims.begin(), dims.end(), is_tied) < rule_.factors.rank();
+    }
+
     [[nodiscard]] Split unsplit() const { return {Assignment(rule_.factors.size(), {}), problem_.carried}; }
 
     /// Follows the operands, largest first, and the wanted tilings. Notes the axes and factors that they split.
@@ -178,8 +200,8 @@ class Solver {
       return solver_.operand_bytes(problem_, split) == 0;
     }
 
-    /// The axes along which both operands of a large product are split for its sum. Whoever laid them out so wants the
-    /// arithmetic divided, and repeating it would cost far more time than the bytes saved.
+    /// The axes along which both operands of a large product are split alike for its sum. Whoever laid them out so
+    /// wants the arithmetic divided, and repeating it would cost far more time than the bytes saved.
     [[nodiscard]] AxisMask shared_work(const Split& natural) const {
       if (problem_.operands.size() != 2) return 0;
       constexpr double heavy = 8;
@@ -190,8 +212,9 @@ class Solver {
         const Tiling& held = problem_.operands[i];
         const Tiling needed = operand_tiling(rule_, rule_.operands[i], natural, problem_.mesh);
         AxisMask in_place = 0;
-        for (int dim = 0; dim < held.rank(); ++dim)
-          in_place |= held.cuts[dim].axes.mask() & needed.cuts[dim].axes.mask();
+        for (int dim = 0; dim < held.rank(); ++dim) {
+          if (held.cuts[dim].axes == needed.cuts[dim].axes) in_place |= held.cuts[dim].axes.mask();
+        }
         axes &= work >= heavy * static_cast<double>(held.shape.elements()) ? in_place : 0;
       }
       return axes;
@@ -272,7 +295,7 @@ class Solver {
     Solver& solver_;
     const SplitProblem& problem_;
     const ShardingRule& rule_;
-    AxisMask axes_ = 0;  // Only axes that split something already are handed out.
+    AxisMask axes_ = 0;  // Those that split something already.
     SmallVector<int> factors_;
     AxisMask required_ = 0;
     bool unconstrained_ = true;

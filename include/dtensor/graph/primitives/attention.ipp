@@ -220,7 +220,8 @@ inline void require_attention_shapes(const Shape& q, const Shape& k, const Shape
   if (q[1] != k[1] && (q[1] == 0 || k[1] == 0 || q[1] % k[1] != 0)) {
     throw Error("q has {} heads, which must be a multiple of the {} of k and v.", q[1], k[1]);
   }
-  if (k[2] == 0 && q.elements() != 0) throw Error("k {} has no keys, but every query needs one.", k);
+  if (k[2] == 0 && q.elements() != 0)
+    throw Error("k {} has no keys, but every query needs one. Pass at least one key.", k);
 }
 
 inline void require_attention_mask(Value mask, const Shape& scores) {

@@ -68,6 +68,19 @@ struct Relu final : Elementwise {
   }
 };
 
+/// (narrow indices, low, high) to checked i64 indices. As one node, it lets the planner move them before they widen.
+struct WideningCheck final : Elementwise {
+  WideningCheck() : Elementwise(backend::ScalarOp::check_range, DType::i64, false) {}
+
+  [[nodiscard]] std::optional<backend::Kernel> kernel(const Call& call) const override {
+    auto map = std::get<backend::Map>(*Elementwise::kernel(call));
+    map.expression.terms.back() = {backend::ScalarOp::cast, dtype, {0}};
+    map.expression.terms.push_back({op, dtype, {3, 1, 2}});
+    map.expression.results = {4};
+    return map;
+  }
+};
+
 inline bool all_weak(ValueSpan values) {
   return std::all_of(values.begin(), values.end(), [](Value value) { return value.type().weak; });
 }
@@ -177,6 +190,8 @@ DTENSOR_INLINE Value to_float(Value x) {
 DTENSOR_INLINE Value check_range(Value indices, std::int64_t low, std::int64_t high) {
   if (!is_integer(indices.dtype())) throw Error("indices are {}. Use i64 or i32.", indices.dtype());
   const auto bound = [&](std::int64_t value) { return constant(indices.graph(), value, DType::i64); };
+  if (indices.dtype() != DType::i64 && !is_sparse(indices))
+    return emit(WideningCheck(), {indices, bound(low), bound(high)});
   return elementwise(backend::ScalarOp::check_range, {promote_to(indices, DType::i64), bound(low), bound(high)});
 }
 

@@ -124,7 +124,8 @@ inline Value replace_picks(Value x, Value indices, Value updates, const ReplaceP
 /// start, start + 1, and so on, for `size` indices that must all lie below `limit`.
 inline Value run_of_indices(Value start, std::int64_t size, std::int64_t limit) {
   if (size < 0 || size > limit) {
-    throw Error(ErrorCode::out_of_range, "a slice of size {} does not fit an axis of size {}.", size, limit);
+    throw Error(ErrorCode::out_of_range,
+                "a slice of size {} does not fit an axis of size {}. Use a size from 0 to that.", size, limit);
   }
   return build::checked_position(start, "start", limit - size) + build::iota(start.graph(), {size}, 0);
 }
