@@ -9,7 +9,9 @@ namespace contract {
 
 /// Stands for whichever backend is under test. Tensors and runtimes are thin fronts over one engine, so only the name
 /// of the type matters here.
-struct AnyBackend : dt::DryRun {};
+struct AnyBackend : dt::DryRun {
+  using DryRun::DryRun;
+};
 using Runtime = dt::Runtime<AnyBackend>;
 using Tensor = dt::TensorWithLayout<AnyBackend>;
 using Tensors = std::vector<Tensor>;

@@ -1,7 +1,6 @@
 // Stands for a GPU: the host cannot touch its memory, and its work is only queued.
 #pragma once
 #include <deque>
-#include <dtensor/runtime/process_group.hpp>
 #include <functional>
 
 #include "mpi/world.hpp"
@@ -16,8 +15,7 @@ class MockDevice : dt::backend::Link {
     int products = 0;
   };
 
-  MockDevice(const dt::RuntimeOptions& options, const Options& own, dt::backend::ProcessGroup& /*group*/)
-      : cpu_(options), has_link_(own.has_link) {}
+  MockDevice(const dt::RuntimeOptions& options, const Options& own) : cpu_(options), has_link_(own.has_link) {}
   ~MockDevice() override { finish_queue(); }
   MockDevice(const MockDevice&) = delete;
   MockDevice& operator=(const MockDevice&) = delete;
