@@ -44,6 +44,30 @@ TEST_CASE_METHOD(Fixture, "dead code goes, equal work merges, and elementwise ch
   CHECK(plan.workspaces.empty());
 }
 
+TEST_CASE_METHOD(Fixture, "an elementwise op joins its product past other kernels", "[plans]") {
+  const auto f = [](const Tensor& x, const Tensor& w) {
+    const Tensor first = dt::matmul(x, w);
+    const Tensor second = dt::matmul(x, dt::transpose(w));
+    return dt::concat({dt::maximum(first, x), second}, 1);
+  };
+  const Tensor x = square(rows) - 100.0;
+  CHECK(kernels_in(plan_of(cpu, f, x, square(whole))) == 3);
+  CHECK(dt::to_host(dt::compile(cpu, f)(x, square(whole))) == dt::to_host(f(x, square(whole))));
+}
+
+TEST_CASE_METHOD(Fixture, "attention's heads, and a product's alternating dimensions, are joined without a copy",
+                 "[plans]") {
+  const auto f = [](const Tensor& x) {
+    const auto joined = [](const Tensor& heads) { return dt::flatten(dt::transpose(heads, {0, 2, 1, 3}), 2); };
+    const Tensor q = dt::einsum("btw,hdw->bhtd", x, dt::ones(x.runtime(), {2, 3, 6}, dt::Layout(x.mesh(), "-,-,-")));
+    return joined(dt::attention(q, q, q)) + joined(q);
+  };
+  const Tensor x = dt::distribute(cpu, counting({4, 5, 6}), dt::Layout(mesh, "x,-,-")) / 1000.0;
+  const dt::detail::Plan plan = plan_of(cpu, f, x);
+  CHECK(std::ranges::count(plan.steps, dt::detail::PlanStep::Kind::transfer, &dt::detail::PlanStep::kind) == 0);
+  CHECK_CLOSE(dt::to_host(dt::compile(cpu, f)(x)), dt::to_host(f(x)));
+}
+
 TEST_CASE_METHOD(Fixture, "temporaries share memory", "[plans]") {
   const auto f = [](Tensor x, const Tensor& w) {
     for (int i = 0; i < 20; ++i) x = dt::matmul(x, w);

@@ -56,6 +56,9 @@ class Primitive {
     tasks.push_back(std::move(shards));
   }
 
+  /// The order in which a result is best stored when other primitives go on to read it.
+  [[nodiscard]] virtual MemoryOrder preferred_order(int /*result*/) const { return {}; }
+
   /// Whether the result starts as a copy of operand 0, which the planner avoids making when it can.
   [[nodiscard]] virtual bool updates_operand() const { return false; }
 

@@ -233,21 +233,62 @@ inline std::optional<PlanStep> with_epilogue(const Plan& plan, const PlanStep& p
   return fused;
 }
 
-/// Expects no dead steps, and leaves the merged products without outputs.
-inline void fuse_epilogues(Plan& plan, const PlanTarget& target) {
-  const std::vector<int> uses = count_uses(plan);
-  PlanStep* product = nullptr;
-  for (PlanStep& step : plan.steps) {
-    if (step.kind != PlanStep::Kind::compute) continue;
-    if (!is_map(step)) {
-      product = std::holds_alternative<backend::Contract>(step.kernel) ? &step : nullptr;
-    } else if (product != nullptr) {
-      std::optional<PlanStep> fused = with_epilogue(plan, *product, step, uses);
-      if (!fused || !target.supports(fused->kernel)) continue;
-      step = std::move(*fused);
-      std::exchange(product, nullptr)->outputs.clear();
+/// A product waits for its map, unless other kernels run in between. Then the map moves up to the product, if it can.
+/// Expects no dead steps, and leaves the merged ones without outputs.
+class EpilogueFuser {
+ public:
+  EpilogueFuser(Plan& plan, const PlanTarget& target)
+      : plan_(plan), target_(target), uses_(count_uses(plan)), made_at_(uses_.size(), -1), is_result_(uses_.size()) {
+    for (const PlanOutput& output : plan.outputs) is_result_[plan.values[output.value].base] = true;
+  }
+
+  void run() && {
+    int last_kernel = -1;
+    for (int index = 0; index < std::ssize(plan_.steps); ++index) {
+      const PlanStep& step = plan_.steps[index];
+      for (const int output : step.outputs) made_at_[output] = index;
+      if (step.kind != PlanStep::Kind::compute) continue;
+      if (!is_map(step)) {
+        last_kernel = index;
+      } else if (!merge(last_kernel, index, index)) {
+        const int product = last_maker_of(step.inputs);
+        if (may_move_up(step, product)) merge(product, index, product);
+      }
     }
   }
-}
+
+ private:
+  [[nodiscard]] int last_maker_of(const std::vector<int>& values) const {
+    int last = -1;
+    for (const int value : values) last = std::max(last, made_at_[value]);
+    return last;
+  }
+
+  /// A result stays with its map, which can write it over a variable where an epilogue cannot.
+  [[nodiscard]] bool may_move_up(const PlanStep& map, int place) const {
+    return place >= 0 && plan_.steps[place].origin.phase == map.origin.phase &&
+           std::none_of(map.outputs.begin(), map.outputs.end(), [&](int value) { return is_result_[value]; });
+  }
+
+  /// Makes two steps one, if they can be, at `place`, which is that of either.
+  bool merge(int product, int map, int place) {
+    if (product < 0 || plan_.steps[product].outputs.empty()) return false;
+    const auto* kernel = std::get_if<backend::Contract>(&plan_.steps[product].kernel);
+    if (kernel == nullptr || kernel->epilogue) return false;
+    std::optional<PlanStep> fused = with_epilogue(plan_, plan_.steps[product], plan_.steps[map], uses_);
+    if (!fused || !target_.supports(fused->kernel)) return false;
+    for (const int output : fused->outputs) made_at_[output] = place;
+    plan_.steps[place == map ? product : map].outputs.clear();
+    plan_.steps[place] = std::move(*fused);
+    return true;
+  }
+
+  Plan& plan_;
+  const PlanTarget& target_;
+  // By value.
+  std::vector<int> uses_;
+  std::vector<int> made_at_;
+  std::vector<bool> is_result_;
+};
 
 }  // namespace dtensor::detail

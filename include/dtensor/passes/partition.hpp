@@ -215,10 +215,14 @@ class Partitioner {
   void add_compute(const PlacedNode& placed, std::vector<int> inputs, const Origin& origin) {
     const Node& node = graph_.node(placed.id);
     PlanStep step{PlanStep::Kind::compute, std::move(inputs), {}, origin, node.primitive, placed.kernel.value()};
-    MemoryOrder order;
-    if (node.primitive->updates_operand()) order = plan_.values[step.inputs[0]].order.value_or(order);
     for (int i = 0; i < node.result_count; ++i) {
       const ValueType& type = graph_.type(node.first_result + i);
+      MemoryOrder order;
+      if (node.primitive->updates_operand()) {
+        order = plan_.values[step.inputs[0]].order.value_or(order);
+      } else if (sources_[node.first_result + i].first_use.first != nullptr && placed.results[i].partial == 0) {
+        order = node.primitive->preferred_order(i);
+      }
       step.outputs.push_back(add_value(type.dtype, type.sparse_rank, placed.results[i], order));
       sources_[node.first_result + i].copies = {{step.outputs.back()}};
     }

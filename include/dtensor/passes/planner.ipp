@@ -30,7 +30,7 @@ DTENSOR_INLINE Plan make_plan(Graph& graph, const PlanRequest& request, const Pl
   remove_dead_steps(plan);
   MapFuser(plan).run();
   remove_dead_steps(plan);
-  fuse_epilogues(plan, target);
+  EpilogueFuser(plan, target).run();
   remove_dead_steps(plan);
   if (target.sends_messages) ReductionBuckets(plan).run();
   MemoryPlanner(plan, request).run();

@@ -1,7 +1,7 @@
 // Attention and its gradient, a tile of scores at a time.
 //
 // A tile has a row for each key and a column for each query. Softmax then runs down the columns, in whole vectors, and
-// keys and values are the first operands of their products, which need no packing.
+// only the queries and the gradient of the output are ever transposed.
 #include <cmath>
 #include <limits>
 
@@ -95,11 +95,9 @@ T* row_of(const Matrix& matrix, Index row = 0) {
 }
 
 template <class T>
-void scale_by(const Matrix& matrix, T factor) {
-  for (Index i = 0; i < matrix.rows; ++i) {
-    T* const row = row_of<T>(matrix, i);
-    for (Index j = 0; j < matrix.columns; ++j) row[j] *= factor;
-  }
+void scale_by(const Multiplier& multiplier, const Matrix& matrix, double scale) {
+  const auto factor = static_cast<T>(scale);
+  softmax_steps<T>(multiplier).scale_rows(matrix, &factor, 0);
 }
 
 template <class T, class M>
@@ -173,7 +171,7 @@ void attend_few(const Multiplier& multiplier, const Head& head, const Matrix& ou
   const Temporary q(multiplier, head.q);
   const Temporary scores(dtype_of<T>, q.rows, round_up(keys.stop, multiplier.routines().lanes));
   const Temporary sums(dtype_of<T>, q.rows, head.v.columns);
-  scale_by(q, static_cast<T>(head.scale));
+  scale_by<T>(multiplier, q, head.scale);
   multiplier.multiply(q, head.k.row_range(keys).transposed(), scores.column_range(keys), {});
   hide<T>(head, keys, queries, scores.transposed());
   T factors[skinny_rows];
@@ -185,43 +183,42 @@ void attend_few(const Multiplier& multiplier, const Head& head, const Matrix& ou
     factors[i] = normalizer(head, total);
   }
   multiplier.multiply(scores.column_range(keys), head.v.row_range(keys), sums, {});
-  for (Index i = 0; i < q.rows; ++i) scale_by(sums.row_range({i, i + 1}), factors[i]);
+  softmax_steps<T>(multiplier).scale_rows(sums, factors, 1);
   multiplier.copy(sums, output);
 }
 
 template <class T>
 void attend_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Matrix& output,
                  const Matrix& logsumexp) {
+  const SoftmaxSteps<T>& steps = softmax_steps<T>(multiplier);
   const Padded q(multiplier, head.q.row_range(queries).transposed());
   const Temporary tile(dtype_of<T>, tile_size, q.columns);
-  const Temporary sums(dtype_of<T>, head.v.columns, q.columns);
-  scale_by(q, static_cast<T>(head.scale));
+  const Temporary sums(dtype_of<T>, queries.size(), head.v.columns);
+  scale_by<T>(multiplier, q, head.scale);
   clear(sums);
   T maxima[tile_size];
   T totals[tile_size] = {};
+  T factors[tile_size];
   std::fill_n(maxima, tile_size, minus_infinity<T>);
 
-  for_each_visible_tile(
-      head, queries, multiplier.routines().lanes, [&](Interval keys, Interval seeing, Interval columns) {
-        const Matrix scores = tile.block({0, keys.size()}, columns);
-        const Temporary values(multiplier, head.v.row_range(keys));
-        multiplier.multiply(head.k.row_range(keys), q.column_range(columns), scores, {});
-        hide<T>(head, keys, seeing, scores);
-        softmax_steps<T>(multiplier)
-            .exponentiate_columns(scores, maxima + columns.start, totals + columns.start, sums.column_range(columns));
-        multiplier.multiply(values.transposed(), scores, sums.column_range(columns), {.add = true});
-      });
+  const auto add_tile = [&](Interval keys, Interval seeing, Interval columns) {
+    const Matrix scores = tile.block({0, keys.size()}, columns);
+    const Matrix changed = sums.row_range({columns.start, sums.rows});
+    multiplier.multiply(head.k.row_range(keys), q.column_range(columns), scores, {});
+    hide<T>(head, keys, seeing, scores);
+    steps.exponentiate_columns(scores, maxima + columns.start, totals + columns.start, factors);
+    if (keys.start > 0) steps.scale_rows(changed, factors, 1);
+    multiplier.multiply(scores.column_range({0, seeing.size()}).transposed(), head.v.row_range(keys), changed,
+                        {.add = true});
+  };
+  for_each_visible_tile(head, queries, multiplier.routines().lanes, add_tile);
 
-  T factors[tile_size];
   for (Index i = 0; i < queries.size(); ++i) {
     *reinterpret_cast<T*>(logsumexp.at(0, queries.start + i)) = maxima[i] + std::log(totals[i]);
     factors[i] = normalizer(head, totals[i]);
   }
-  for (Index e = 0; e < sums.rows; ++e) {
-    T* const row = row_of<T>(sums, e);
-    for (Index i = 0; i < queries.size(); ++i) row[i] *= factors[i];
-  }
-  multiplier.copy(sums.column_range({0, queries.size()}).transposed(), output.row_range(queries));
+  steps.scale_rows(sums, factors, 1);
+  multiplier.copy(sums, output.row_range(queries));
 }
 
 /// What the gradient of one head reads beside the head, and what it adds to.
@@ -234,55 +231,42 @@ struct Backward {
   Matrix v_sums;
 };
 
-/// For each query, the output times its gradient: the mean that the softmax takes off the gradients of its weights.
-template <class T>
-void sum_products(const Matrix& output, const Matrix& gradient, const Matrix& means) {
-  clear(means);
-  T* const sums = row_of<T>(means);
-  for (Index e = 0; e < gradient.rows; ++e) {
-    const T* const left = row_of<T>(output, e);
-    const T* const right = row_of<T>(gradient, e);
-    for (Index i = 0; i < gradient.columns; ++i) sums[i] += left[i] * right[i];
-  }
-}
-
 template <class T>
 void differentiate_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Backward& backward) {
-  const auto scale = static_cast<T>(head.scale);
+  const SoftmaxSteps<T>& steps = softmax_steps<T>(multiplier);
   const Temporary q_rows(multiplier, head.q.row_range(queries));
-  scale_by(q_rows, scale);
+  scale_by<T>(multiplier, q_rows, head.scale);
   const Padded q(multiplier, q_rows.transposed());
   const Temporary gradient_rows(multiplier, backward.output_gradient.row_range(queries));
   const Padded gradient(multiplier, gradient_rows.transposed());
   const Padded logsumexp(multiplier, backward.logsumexp.column_range(queries));
-  const Temporary means(dtype_of<T>, 1, q.columns);
-  sum_products<T>(Padded(multiplier, backward.output.row_range(queries).transposed()), gradient, means);
+  // The output times its gradient is the mean that the softmax takes off the gradients of its weights.
+  T means[tile_size] = {};
+  steps.dot_rows(Temporary(multiplier, backward.output.row_range(queries)), gradient_rows, means);
   const Temporary weight_tile(dtype_of<T>, tile_size, q.columns);
   const Temporary slope_tile(dtype_of<T>, tile_size, q.columns);
-  const Temporary q_sums(dtype_of<T>, q.rows, q.columns);
+  const Temporary q_sums(dtype_of<T>, q_rows.rows, q_rows.columns);
   clear(q_sums);
 
-  for_each_visible_tile(head, queries, multiplier.routines().lanes,
-                        [&](Interval keys, Interval seeing, Interval columns) {
-                          const Matrix weights = weight_tile.block({0, keys.size()}, columns);
-                          const Matrix slopes = slope_tile.block({0, keys.size()}, columns);
-                          const Temporary k(multiplier, head.k.row_range(keys));
-                          multiplier.multiply(k, q.column_range(columns), weights, {});
-                          hide<T>(head, keys, seeing, weights);
-                          multiplier.multiply(head.v.row_range(keys), gradient.column_range(columns), slopes, {});
-                          softmax_steps<T>(multiplier)
-                              .differentiate_columns(weights, slopes, row_of<T>(logsumexp) + columns.start,
-                                                     row_of<T>(means) + columns.start);
-                          const Interval unpadded{0, seeing.size()};
-                          const Interval rows{columns.start, queries.size()};
-                          multiplier.multiply(weights.column_range(unpadded), gradient_rows.row_range(rows),
-                                              backward.v_sums.row_range(keys), {.add = true});
-                          multiplier.multiply(slopes.column_range(unpadded), q_rows.row_range(rows),
-                                              backward.k_sums.row_range(keys), {.add = true});
-                          multiplier.multiply(k.transposed(), slopes, q_sums.column_range(columns), {.add = true});
-                        });
-  scale_by(q_sums, scale);
-  multiplier.copy(q_sums.column_range({0, queries.size()}).transposed(), backward.q_gradient.row_range(queries));
+  const auto add_tile = [&](Interval keys, Interval seeing, Interval columns) {
+    const Matrix weights = weight_tile.block({0, keys.size()}, columns);
+    const Matrix slopes = slope_tile.block({0, keys.size()}, columns);
+    multiplier.multiply(head.k.row_range(keys), q.column_range(columns), weights, {});
+    hide<T>(head, keys, seeing, weights);
+    multiplier.multiply(head.v.row_range(keys), gradient.column_range(columns), slopes, {});
+    steps.differentiate_columns(weights, slopes, row_of<T>(logsumexp) + columns.start, means + columns.start);
+    const Interval unpadded{0, seeing.size()};
+    const Interval rows{columns.start, queries.size()};
+    multiplier.multiply(weights.column_range(unpadded), gradient_rows.row_range(rows), backward.v_sums.row_range(keys),
+                        {.add = true});
+    multiplier.multiply(slopes.column_range(unpadded), q_rows.row_range(rows), backward.k_sums.row_range(keys),
+                        {.add = true});
+    multiplier.multiply(slopes.column_range(unpadded).transposed(), head.k.row_range(keys), q_sums.row_range(rows),
+                        {.add = true});
+  };
+  for_each_visible_tile(head, queries, multiplier.routines().lanes, add_tile);
+  scale_by<T>(multiplier, q_sums, head.scale);
+  multiplier.copy(q_sums, backward.q_gradient.row_range(queries));
 }
 
 class AttentionOperation : public Operation {
@@ -350,12 +334,15 @@ class Gradient final : public AttentionOperation {
   static constexpr double passes = 2.5;
 
   void run_head(const Heads& heads, Index index) const {
-    const Head head = heads[index];
+    Head head = heads[index];
+    const Temporary k(multiplier_, head.k.row_range({0, heads.keys_seen()}));
+    const Temporary v(multiplier_, head.v.row_range({0, heads.keys_seen()}));
     const auto saved = std::span(task_.inputs).last(3);
     const Temporary k_sums(dtype_of<T>, head.k.rows, head.k.columns);
     const Temporary v_sums(dtype_of<T>, head.v.rows, head.v.columns);
     clear(k_sums);
     clear(v_sums);
+    std::tie(head.k, head.v) = std::pair<Matrix, Matrix>(k, v);
     const Backward backward{heads.of_queries(saved[0], index),
                             heads.of_queries(saved[1], index),
                             heads.of_queries(saved[2], index),

@@ -19,7 +19,7 @@ struct Panels {
   Index panel_stride = 0;
 };
 
-/// The exponentials of attention. All rows are whole vectors long.
+/// What attention does between its products. Rows are contiguous, and those of scores are whole vectors long.
 template <class T>
 struct SoftmaxSteps {
   struct Sum {
@@ -28,12 +28,16 @@ struct SoftmaxSteps {
   };
   /// Replaces each score by exp(score - maximum).
   Sum (*exponentiate_row)(T* scores, Index count);
-  /// Likewise down each column, for the next tile of several: the running `maxima`, and the `totals` and columns of
-  /// `sums` that are relative to them, take it into account.
-  void (*exponentiate_columns)(const Matrix& scores, T* maxima, T* totals, const Matrix& sums);
+  /// Likewise down each column, for the next tile of several. It updates the running `maxima` and `totals`, and gives
+  /// the `shrinks` by which other sums that were relative to the old maxima must be multiplied.
+  void (*exponentiate_columns)(const Matrix& scores, T* maxima, T* totals, T* shrinks);
   /// Turns scores into weights, and the gradients of the weights, which have the same strides, into those of the
   /// scores.
   void (*differentiate_columns)(const Matrix& scores, const Matrix& gradients, const T* logsumexps, const T* means);
+  /// Multiplies row i by `factors[i * step]`.
+  void (*scale_rows)(const Matrix& matrix, const T* factors, Index step);
+  /// For each row, the sum of the products of its elements in `a` and in `b`.
+  void (*dot_rows)(const Matrix& a, const Matrix& b, T* sums);
 };
 
 struct Routines {

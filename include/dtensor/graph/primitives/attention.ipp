@@ -55,6 +55,9 @@ struct AttendingPrimitive : Composite {
     tasks.push_back(std::move(task));
   }
 
+  /// With the heads of a position side by side, joining them again is a view.
+  static MemoryOrder heads_together() { return MemoryOrder{batch, query, head, 3}; }
+
   /// Split keys stay where they are, unless the queries are split too: then the scores would have to move instead.
   [[nodiscard]] bool prefers_decomposing(const ShardingRule& /*rule*/, std::span<const Tiling> tilings) const override {
     return !is_spread(tilings[0], 2) && (is_spread(tilings[1], 2) || is_spread(tilings[2], 3));
@@ -134,6 +137,7 @@ struct AttendGradient final : AttendingPrimitive {
   [[nodiscard]] std::optional<backend::Kernel> kernel(const Call& /*call*/) const override {
     return backend::AttentionGradient{settings};
   }
+  [[nodiscard]] MemoryOrder preferred_order(int /*result*/) const override { return heads_together(); }
   [[nodiscard]] double flops(std::span<const Shape> operands, std::span<const Shape> /*results*/) const override {
     return 2.5 * two_products(operands);
   }
@@ -176,6 +180,9 @@ struct Attend final : AttendingPrimitive {
   }
 
   [[nodiscard]] std::optional<backend::Kernel> kernel(const Call& /*call*/) const override { return settings; }
+  [[nodiscard]] MemoryOrder preferred_order(int result) const override {
+    return result == 0 ? heads_together() : MemoryOrder();
+  }
   [[nodiscard]] double flops(std::span<const Shape> operands, std::span<const Shape> /*results*/) const override {
     return two_products(operands);
   }

@@ -54,6 +54,22 @@ struct Contraction final : Primitive {
     tasks.push_back(std::move(task));
   }
 
+  /// A kernel writes whole matrices, so rows and columns whose dimensions alternate would cost it a copy.
+  [[nodiscard]] MemoryOrder preferred_order(int /*result*/) const override {
+    const auto [batch, rows, columns, depth] = roles();
+    const Labels& own = labels[2];
+    const auto is_run = [&](const Labels& group) {
+      return std::search(own.begin(), own.end(), group.begin(), group.end()) != own.end();
+    };
+    if (own.empty() || batch.contains(own.back()) || (is_run(rows) && is_run(columns))) return {};
+    const bool ends_in_row = rows.contains(own.back());
+    Shape dims;
+    for (const Labels& group : {batch, ends_in_row ? columns : rows, ends_in_row ? rows : columns}) {
+      for (const std::int64_t label : group) dims.push_back(std::find(own.begin(), own.end(), label) - own.begin());
+    }
+    return MemoryOrder(dims);
+  }
+
   [[nodiscard]] double flops(std::span<const Shape> operands, std::span<const Shape> results) const override {
     double count = 2;
     for (const std::int64_t size : local_sizes({operands[0], operands[1], results[0]})) {

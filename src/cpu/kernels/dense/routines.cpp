@@ -33,7 +33,7 @@ typename dense::SoftmaxSteps<T>::Sum exponentiate_row(T* scores, Index count) {
 }
 
 template <class T>
-void exponentiate_columns(const Matrix& scores, T* maxima, T* totals, const Matrix& sums) {
+void exponentiate_columns(const Matrix& scores, T* maxima, T* totals, T* shrinks) {
   using V = Vector<T>;
   const Index stride = scores.row_stride;
   const Index end = scores.rows * stride;
@@ -53,9 +53,7 @@ void exponentiate_columns(const Matrix& scores, T* maxima, T* totals, const Matr
     const V shrink = exp(before - shift);
     store(maxima + j, largest);
     store(totals + j, multiply_add(load<V>(totals + j), shrink, total));
-    T* sum = reinterpret_cast<T*>(sums.data) + j;
-    for (Index left = sums.rows, step = sums.row_stride; left > 0; --left, sum += step)
-      store(sum, load<V>(sum) * shrink);
+    store(shrinks + j, shrink);
   }
 }
 
@@ -75,7 +73,35 @@ void differentiate_columns(const Matrix& scores, const Matrix& gradients, const 
 }
 
 template <class T>
-constexpr dense::SoftmaxSteps<T> softmax_steps{exponentiate_row<T>, exponentiate_columns<T>, differentiate_columns<T>};
+void scale_rows(const Matrix& matrix, const T* factors, Index step) {
+  const Index columns = matrix.columns;
+  const Index stride = matrix.row_stride;
+  T* row = reinterpret_cast<T*>(matrix.data);
+  for (Index left = matrix.rows; left > 0; --left, row += stride, factors += step) {
+    const T factor = *factors;
+    for_each_vector<lanes<T>>(columns, [&](Index j, Index count) DTENSOR_BODY {
+      store(row + j, load<Vector<T>>(row + j, count) * factor, count);
+    });
+  }
+}
+
+template <class T>
+void dot_rows(const Matrix& a, const Matrix& b, T* sums) {
+  using V = Vector<T>;
+  for (Index i = 0; i < a.rows; ++i) {
+    const T* const left = reinterpret_cast<const T*>(a.data) + i * a.row_stride;
+    const T* const right = reinterpret_cast<const T*>(b.data) + i * b.row_stride;
+    V sum{};
+    for_each_vector<lanes<T>>(a.columns, [&](Index j, Index count) DTENSOR_BODY {
+      sum = multiply_add(load<V>(left + j, count), load<V>(right + j, count), sum);
+    });
+    sums[i] = sum_of_lanes(sum);
+  }
+}
+
+template <class T>
+constexpr dense::SoftmaxSteps<T> softmax_steps{exponentiate_row<T>, exponentiate_columns<T>, differentiate_columns<T>,
+                                               scale_rows<T>, dot_rows<T>};
 
 }  // namespace
 
