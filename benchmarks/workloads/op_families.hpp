@@ -77,6 +77,9 @@ void add_op_families(Workloads& workloads, const Setup<B>& setup) {
   add("exp", {square}, [](In x) { return dt::exp(x[0]); });
   add("exp_f64", {{{n, n}, f64}}, [](In x) { return dt::exp(x[0]); });
   add("tanh", {square}, [](In x) { return dt::tanh(x[0]); });
+  add("erf", {square}, [](In x) { return dt::erf(x[0]); });
+  add("log", {square}, [](In x) { return dt::log(dt::abs(x[0])); });
+  add("pow", {square, square}, [](In x) { return dt::pow(dt::abs(x[0]), x[1]); });
   add("sin", {square}, [](In x) { return dt::sin(x[0]); });
   add("gelu", {square}, [](In x) { return dt::gelu(x[0]); });
 
@@ -84,10 +87,13 @@ void add_op_families(Workloads& workloads, const Setup<B>& setup) {
   add("sum_axis0", {cube}, [](In x) { return dt::sum(x[0], 0); });
   add("sum_axis1", {cube}, [](In x) { return dt::sum(x[0], 1); });
   add("sum_axis2", {cube}, [](In x) { return dt::sum(x[0], 2); });
+  add("sum_short", {{{n * n / 4, 4}}}, [](In x) { return dt::sum(x[0], 1); });
   add("sum_bf16", {{{n, n}, bf16}}, [](In x) { return dt::sum(x[0], 1); });
   add("max", {square}, [](In x) { return dt::max(x[0], 1); });
   add("var", {square}, [](In x) { return dt::var(x[0], 1); });
   add("argmax", {square}, [](In x) { return dt::argmax(x[0], 1); });
+  add("argmax_axis1", {cube}, [](In x) { return dt::argmax(x[0], 1); });
+  add("cumsum_axis1", {cube}, [](In x) { return dt::cumsum(x[0], 1); });
   add("cumsum", {square}, [](In x) { return dt::cumsum(x[0], 1); });
   add("softmax", {square}, [](In x) { return dt::softmax(x[0]); });
   add("softmax_axis1", {cube}, [](In x) { return dt::softmax(x[0], 1); });
@@ -95,7 +101,9 @@ void add_op_families(Workloads& workloads, const Setup<B>& setup) {
   add("sort", {{{256, n}}}, [](In x) { return dt::sort(x[0], 1); });
   add("top_k", {square}, [](In x) { return dt::top_k(x[0], 8, 1).values; });
 
-  add("take_rows", {square, picks}, [](In x) { return dt::take(x[0], x[1], 0); });
+  const OpFunction<B> take_rows = [](In x) { return dt::take(x[0], x[1], 0); };
+  add("take_rows", {{{n, n}, f32, false}, {.shape = {n}, .bound = n}}, take_rows);
+  add("take_rows_split", {square, picks}, take_rows);
   add("take_columns", {square, picks}, [](In x) { return dt::take(x[0], x[1], 1); });
   add("take_along_axis", {square, {.shape = {n, n}, .bound = n}},
       [](In x) { return dt::take_along_axis(x[0], x[1], 1); });

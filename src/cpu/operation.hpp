@@ -20,8 +20,8 @@ class Context {
   /// The most threads that may take part in `parallel_for`.
   [[nodiscard]] int threads() const { return threads_; }
 
-  /// Calls `body` for each of 0..count-1, in ascending order of starting, on this thread and any idle ones. Rethrows
-  /// what a call threw. A call should be worth ten microseconds or more, and must not use this context.
+  /// Calls `body` for each of 0..count-1, on this thread and any idle ones. Each takes a run of ascending indices.
+  /// Rethrows what a call threw. A call should be worth ten microseconds or more, and must not use this context.
   void parallel_for(Index count, detail::FunctionRef<void(Index)> body) const {
     if (count > 1 && threads_ > 1) return share(count, body);
     for (Index i = 0; i < count; ++i) body(i);

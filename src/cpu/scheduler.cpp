@@ -32,22 +32,23 @@ class Scheduler::CallerSeat {
   bool is_held_;
 };
 
+/// Each thread starts on a stretch of the indices that depends only on its seat, so that from one loop to the next it
+/// meets the data that its caches and its NUMA node hold. Then it helps with the other stretches.
 class Scheduler::Loop {
  public:
-  Loop(Index count, detail::FunctionRef<void(Index)> body, const Failure* run_failure)
-      : count_(count), body_(body), run_failure_(run_failure) {}
+  Loop(Index count, detail::FunctionRef<void(Index)> body, int threads, const Failure* run_failure)
+      : body_(body), run_failure_(run_failure), parts_(std::min<Index>({count, threads, most_parts})) {
+    for (Index part = 0; part < parts_; ++part) {
+      stretches_[part].next.store(count * part / parts_, std::memory_order_relaxed);
+      stretches_[part].stop = count * (part + 1) / parts_;
+    }
+  }
 
-  /// Returns whether there was anything left to do.
-  bool help() {
+  /// For the thread that sits `place` seats past the loop's owner. Returns whether there was anything left to do.
+  bool help(int place) {
     bool helped = false;
     try {
-      while (next_ < count_ && !failure_.happened()) {
-        if (run_failure_ != nullptr && run_failure_->happened()) throw Error("stopped, as another device failed");
-        const Index index = next_++;
-        if (index >= count_) break;
-        helped = true;
-        body_(index);
-      }
+      for (Index i = 0; i < parts_; ++i) helped |= work_through(stretches_[(place + i) % parts_]);
     } catch (...) {
       failure_.record();
     }
@@ -57,11 +58,30 @@ class Scheduler::Loop {
   [[nodiscard]] const Failure& failure() const { return failure_; }
 
  private:
-  Index count_;
+  static constexpr int most_parts = 32;
+
+  struct alignas(64) Stretch {
+    std::atomic<Index> next = 0;
+    Index stop = 0;
+  };
+
+  bool work_through(Stretch& stretch) {
+    bool helped = false;
+    while (stretch.next < stretch.stop && !failure_.happened()) {
+      if (run_failure_ != nullptr && run_failure_->happened()) throw Error("stopped, as another device failed");
+      const Index index = stretch.next++;
+      if (index >= stretch.stop) break;
+      helped = true;
+      body_(index);
+    }
+    return helped;
+  }
+
   detail::FunctionRef<void(Index)> body_;
   const Failure* run_failure_;
   Failure failure_;
-  alignas(64) std::atomic<Index> next_ = 0;
+  Index parts_;
+  std::array<Stretch, most_parts> stretches_;
 };
 
 class Scheduler::Run {
@@ -166,9 +186,9 @@ void Scheduler::parallel_for(int seat, Index count, detail::FunctionRef<void(Ind
     start_workers();
     return parallel_for(0, count, body);
   }
-  Loop loop(count, body, seats_[seat].run_failure);
+  Loop loop(count, body, threads(), seats_[seat].run_failure);
   seats_[seat].loop.publish(loop, signal_);
-  loop.help();
+  loop.help(0);
   seats_[seat].loop.withdraw(signal_);
   loop.failure().rethrow();
 }
@@ -204,7 +224,9 @@ void Scheduler::work_until(int seat, detail::FunctionRef<bool()> done) {
 bool Scheduler::help_a_loop(int seat) {
   const int nearest = placement_.first_seat_of(placement_.node_of_seat(seat));
   for (int i = 0; i < threads(); ++i) {
-    if (seats_[(nearest + i) % threads()].loop.visit(signal_, [](Loop& loop) { return loop.help(); })) return true;
+    const int owner = (nearest + i) % threads();
+    const auto help = [&](Loop& loop) { return loop.help((seat - owner + threads()) % threads()); };
+    if (seats_[owner].loop.visit(signal_, help)) return true;
   }
   return false;
 }

@@ -136,6 +136,17 @@ TEST_CASE("products that span several blocks are right in every transposition", 
   (arrays.one_in(2) ? check_product : check_epilogue)(arrays, sizes, a, b, c);
 }
 
+TEST_CASE("products of two bf16 operands are right at even and odd sizes", "[contract]") {
+  const Shape size = GENERATE(Shape{13, 70, 1100}, Shape{7, 300, 34}, Shape{20, 33, 35}, Shape{5, 16, 2});
+  const int flips = GENERATE(range(0, 4));
+  Arrays arrays(flips);
+  const Sizes sizes{{}, {size[0]}, {size[1]}, {size[2]}};
+  CAPTURE(size, flips);
+  const View a = arrays.filled(matrix(arrays, DType::bf16, sizes.a(), flips % 2 == 1), 3);
+  const View b = arrays.filled(matrix(arrays, DType::bf16, sizes.b(), flips >= 2), 3);
+  check_product(arrays, sizes, a, b, matrix(arrays, DType::f32, sizes.c(), false));
+}
+
 TEST_CASE("the product in an epilogue is rounded as if it had been stored", "[contract]") {
   Arrays arrays(0);
   const View a = matrix(arrays, DType::bf16, {1, 2}, false);

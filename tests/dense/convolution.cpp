@@ -89,8 +89,9 @@ TEST_CASE("each product of a convolution is right for any window on the images",
 
 TEST_CASE("convolutions that span several blocks are right", "[convolution]") {
   // Images, groups, input channels, output channels, height, width and taps on each side.
-  const Shape size = GENERATE(Shape{1, 1, 31, 7, 15, 15, 3}, Shape{9, 2, 1, 1, 35, 33, 3},
-                              Shape{1, 1, 2, 5, 2, 1100, 2}, Shape{2, 1, 260, 270, 2, 3, 1});
+  const Shape size =
+      GENERATE(Shape{1, 1, 31, 7, 15, 15, 3}, Shape{9, 2, 1, 1, 35, 33, 3}, Shape{1, 1, 2, 5, 2, 1100, 2},
+               Shape{2, 1, 260, 270, 2, 3, 1}, Shape{1, 1, 59, 3, 6, 30, 3});
   const Convolution::Role role = GENERATE(from_range(std::begin(roles), std::end(roles)));
   Arrays arrays(static_cast<int>(size.elements()) + static_cast<int>(role));
   const Convolution kernel{.role = role, .pads = {size[6] / 2, size[6] / 2}};
@@ -98,6 +99,23 @@ TEST_CASE("convolutions that span several blocks are right", "[convolution]") {
              {Shape{size[0], size[1], size[2], size[4], size[5]}, Shape{size[1], size[3], size[2], size[6], size[6]},
               Shape{size[0], size[1], size[3], size[4], size[5]}},
              0);
+}
+
+TEST_CASE("taps that share their pixels are right for any stride and dilation", "[convolution]") {
+  const int seed = GENERATE(range(0, 60));
+  CAPTURE(seed);
+  Arrays arrays(seed);
+  const auto pair = [&](Index low, Index high) {
+    return std::array{arrays.between(low, high), arrays.between(low, high)};
+  };
+  const Convolution kernel{roles[seed % 2], pair(1, 3), pair(1, 2), pair(0, 3)};
+  const auto [kh, kw] = pair(3, 7);
+  const Index c = arrays.between(1, 3);
+  const Index o = arrays.between(1, 4);
+  const Index oh = arrays.between(6, 9);
+  const Index ow = arrays.between(40, 50);
+  const Shape x{1, 1, c, oh * kernel.strides[0], ow * kernel.strides[1]};
+  check_role(arrays, kernel, {x, Shape{1, o, c, kh, kw}, Shape{1, 1, o, oh, ow}}, 2);
 }
 
 }  // namespace

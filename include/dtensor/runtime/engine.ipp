@@ -81,7 +81,8 @@ DTENSOR_INLINE Storage::~Storage() {
 }
 
 DTENSOR_INLINE void Storage::free_buffers() {
-  for (std::size_t i = 0; i < buffers_.size(); ++i) {
+  // Last first, so that a backend's pool gives each device the block that its caches still hold.
+  for (std::size_t i = buffers_.size(); i-- > 0;) {
     const backend::Buffer& buffer = buffers_[i];
     if (buffer.data != nullptr) engine_->devices().deallocate(spec_->buffers[i].first, buffer.data, buffer.bytes);
   }

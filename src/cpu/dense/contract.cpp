@@ -215,7 +215,7 @@ class Products final : public Operation {
   }
 
   [[nodiscard]] Packed kept_b(const Matrix& right, const Frame& frame, const Context& context) const {
-    if (dtype_ != DType::f32 || batch_.size() > 1 || Multiplier::is_skinny(a(), b())) return {};
+    if (batch_.size() > 1 || !multiplier_.reads_packed(a(), right)) return {};
     backend::Buffer* const buffer = (swapped_ ? a_ : b_).constant_buffer(frame);
     if (buffer == nullptr || right.rows * right.columns < least_kept_elements) return {};
     return packed_weights(*buffer, right, device_, multiplier_, context);

@@ -3,8 +3,8 @@
 #include <deque>
 #include <numeric>
 
-#include "cpu/dense/multiplier.hpp"
 #include "cpu/dense/operand.hpp"
+#include "cpu/dense/unfolding.hpp"
 
 namespace dtensor::cpu {
 namespace dense {
@@ -13,120 +13,8 @@ namespace {
 using backend::Frame;
 using backend::View;
 
-/// The dimension of the image's height in every view. The width follows.
-constexpr int height = 3;
-
-/// Along one side, output position i reads the source at start + i * step + tap * tap_step, for each of `taps`.
-struct Axis {
-  Index start = 0;
-  Index step = 1;
-  Index taps = 1;
-  Index tap_step = 1;
-
-  /// Those of `positions` whose tap falls inside a source of `size`.
-  [[nodiscard]] Interval inside(Interval positions, Index tap, Index size) const {
-    const Index first = start + tap * tap_step;
-    return intersect(positions, {detail::ceil_divide(-first, step), detail::ceil_divide(size - first, step)});
-  }
-  [[nodiscard]] Index source(Index position, Index tap) const { return start + position * step + tap * tap_step; }
-};
-using Window = std::array<Axis, 2>;
-
-/// Output pixels: whole rows, or a part of one.
-struct Patch {
-  Interval down;
-  Interval across;
-
-  [[nodiscard]] Index pixels() const { return down.size() * across.size(); }
-};
-
-/// Cuts the images of `view` into patches.
-class Patches {
- public:
-  /// For unfolded blocks of `depth` rows, which should be neither narrow nor large.
-  Patches(const View& view, Index depth) {
-    const Index pixels = std::clamp<Index>(8192 / std::max<Index>(depth, 1), 192, 1024);
-    across_ = Pieces::at_most(view.shape[height + 1], pixels);
-    down_ = Pieces::at_most(view.shape[height], pixels / across_.length);
-  }
-  [[nodiscard]] Index count() const { return down_.count() * across_.count(); }
-  [[nodiscard]] Index most_pixels() const { return down_.length * across_.length; }
-  Patch operator[](Index i) const { return {down_[i / across_.count()], across_[i % across_.count()]}; }
-
- private:
-  Pieces down_;
-  Pieces across_;
-};
-
-/// The channels of one image and group.
-class Image {
- public:
-  Image(const View& view, const Frame& frame, Index image, Index group) : view_(view), data_(frame.address(view)) {
-    if (view.shape.elements() > 0) data_ += (image * view.strides[0] + group * view.strides[1]) * size_of(view.dtype);
-  }
-
-  [[nodiscard]] Matrix plane(Index channel) const {
-    return {data_ + channel * view_.strides[2] * size_of(view_.dtype),
-            view_.dtype,
-            view_.shape[height],
-            view_.shape[height + 1],
-            view_.strides[height],
-            view_.strides[height + 1]};
-  }
-
-  /// A row for each of `channels`, and a column for each pixel of `patch`, if the strides allow that.
-  [[nodiscard]] std::optional<Matrix> flat(Interval channels, const Patch& patch) const {
-    const Matrix first = plane(channels.start).block(patch.down, patch.across);
-    if (first.rows > 1 && first.row_stride != first.columns * first.column_stride) return std::nullopt;
-    return Matrix{first.data, first.dtype, channels.size(), patch.pixels(), view_.strides[2], first.column_stride};
-  }
-
-  /// Rows `depth` of the unfolded image, for the pixels of `patch`. They are written to `room` unless they exist
-  /// already.
-  [[nodiscard]] Matrix unfolded(const Window& axes, Interval depth, const Patch& patch, const Matrix& room,
-                                const Multiplier& multiplier) const {
-    const Index taps = axes[0].taps * axes[1].taps;
-    if (taps == 1 && axes[0].step == 1 && axes[1].step == 1 && inside(axes, patch, 0, 0).pixels() == patch.pixels()) {
-      const Patch shifted{{axes[0].source(patch.down.start, 0), axes[0].source(patch.down.stop, 0)},
-                          {axes[1].source(patch.across.start, 0), axes[1].source(patch.across.stop, 0)}};
-      if (const auto matrix = flat(depth, shifted)) return *matrix;
-    }
-    const Matrix block = room.block({0, depth.size()}, {0, patch.pixels()});
-    for (Index row = 0; row < std::min(taps, depth.size()); ++row) {
-      const Index tap = (depth.start + row) % taps;
-      const Index tap_down = tap / axes[1].taps;
-      const Index tap_across = tap % axes[1].taps;
-      const Patch read = inside(axes, patch, tap_down, tap_across);
-      Index channel = (depth.start + row) / taps;
-      for (Index same_tap = row; same_tap < depth.size(); same_tap += taps, ++channel) {
-        if (read.pixels() < patch.pixels()) clear(block.row_range({same_tap, same_tap + 1}));
-        if (read.pixels() == 0) continue;
-        const Matrix source = plane(channel);
-        const Matrix from{
-            source.at(axes[0].source(read.down.start, tap_down), axes[1].source(read.across.start, tap_across)),
-            source.dtype,
-            read.down.size(),
-            read.across.size(),
-            source.row_stride * axes[0].step,
-            source.column_stride * axes[1].step};
-        const Index pixel =
-            (read.down.start - patch.down.start) * patch.across.size() + read.across.start - patch.across.start;
-        multiplier.copy(from,
-                        {block.at(same_tap, pixel), block.dtype, from.rows, from.columns, patch.across.size(), 1});
-      }
-    }
-    return block;
-  }
-
- private:
-  [[nodiscard]] Patch inside(const Window& axes, const Patch& patch, Index tap_down, Index tap_across) const {
-    return {axes[0].inside(patch.down, tap_down, view_.shape[height]),
-            axes[1].inside(patch.across, tap_across, view_.shape[height + 1])};
-  }
-
-  const View& view_;
-  std::byte* data_;
-};
+/// An unfolded block of this size stays in the first-level cache.
+constexpr Index unfolded_elements = 8192;
 
 /// result[n, g, o, i, j] sums weights[g, o, c, ki, kj] times the source[n, g, c] where `axes` say.
 class Correlation {
@@ -140,7 +28,13 @@ class Correlation {
         weights_(weight_view_, 1, 2, loops),
         depth_(Pieces::at_most(weights_.matrix().columns, Multiplier::block_depth)),
         channels_(Pieces::at_most(result_.shape[2], 256, register_rows)),
-        patches_(result_, depth_.length) {}
+        patches_(result_, unfolded_elements / depth_.length) {
+    if (dtype() != DType::f32) return;
+    // Long runs are written faster, as long as the sums stay in cache and there are patches for all threads.
+    const Patches large(result_, std::min<Index>(65536, result_.shape.elements() / 32) / channels_.length);
+    shifted_ = ShiftedTaps::over(axes, large[0], depth_, multiplier_.routines().lanes);
+    if (shifted_) patches_ = large;
+  }
 
   void run(const Frame& frame, const Context& context) const {
     const MatrixInput::Bound weights(weights_, frame, context);
@@ -170,6 +64,7 @@ class Correlation {
     Matrix weights = weights_.matrix();
     weights.data = weight_data + group * weights_.batch_strides()[0] * size_of(weights.dtype);
 
+    if (shifted_) return run_shifted(source, weights.row_range(channels), result, channels, patch);
     const std::optional<Matrix> flat = result.flat(channels, patch);
     std::optional<Temporary> staged;
     const bool in_place =
@@ -181,9 +76,25 @@ class Correlation {
       multiplier_.multiply(weights.block(channels, depth_[d]),
                            source.unfolded(axes_, depth_[d], patch, room, multiplier_), sums, {.add = d > 0});
     }
-    for (Index i = 0; i < channels.size() && !in_place; ++i) {
+    if (!in_place) store(sums, patch.across.size(), result, channels, patch);
+  }
+
+  void run_shifted(const Image& source, const Matrix& weights, const Image& result, Interval channels,
+                   const Patch& patch) const {
+    const Temporary sums(DType::f32, channels.size(), shifted_->columns(patch));
+    for (Index d = 0; d < depth_.count(); ++d) {
+      std::optional<Temporary> room;
+      multiplier_.multiply(weights.column_range(depth_[d]),
+                           shifted_->unfolded(source, depth_[d], patch, room, multiplier_), sums, d > 0);
+    }
+    store(sums, shifted_->pitch(), result, channels, patch);
+  }
+
+  /// `sums` has a row for each channel, in which the rows of the patch are `pitch` apart.
+  void store(const Matrix& sums, Index pitch, const Image& result, Interval channels, const Patch& patch) const {
+    for (Index i = 0; i < channels.size(); ++i) {
       const Matrix to = result.plane(channels.start + i).block(patch.down, patch.across);
-      multiplier_.copy({sums.at(i, 0), sums.dtype, to.rows, to.columns, to.columns, 1}, to);
+      multiplier_.copy({sums.at(i, 0), sums.dtype, to.rows, to.columns, pitch, 1}, to);
     }
   }
 
@@ -196,6 +107,7 @@ class Correlation {
   Pieces depth_;
   Pieces channels_;
   Patches patches_;
+  std::optional<ShiftedTaps> shifted_;
 };
 
 /// How the positions of the view `y` read the view `x`.
@@ -304,7 +216,7 @@ class WeightGradient final : public Operation {
         axes_(forward_axes(kernel, x_, weights_, y_)),
         depth_(Pieces::at_most(size_of_dimensions(weights_.shape, {2, 5}), Multiplier::block_columns, 16)),
         channels_(Pieces::at_most(weights_.shape[1], 256, register_rows)),
-        patches_(y_, depth_.length),
+        patches_(y_, unfolded_elements / depth_.length),
         shares_(std::clamp<Index>(y_.shape[0] * patches_.count() / 8, 1, detail::ceil_divide(32, blocks()))),
         store_(weights_.shape, dtype_, detail::row_major_strides(weights_.shape), weights_.dtype, weights_.strides,
                loops) {}

@@ -1,5 +1,6 @@
 #include "cpu/dense/multiplier.hpp"
 
+#include <bit>
 #include <cstring>
 #include <optional>
 
@@ -45,7 +46,10 @@ void multiply_integers(const Matrix& a, const Matrix& b, const Matrix& c, bool a
 }
 
 /// A stride with which rows of this length do not all fall into one set of the cache.
-Index spread_stride(const Matrix& m) { return round_up(m.columns, 16) | 16; }
+Index spread_stride(Index columns) { return round_up(columns, 16) | 16; }
+
+/// Contiguous rows of 16-bit elements, with each two seen as one f32.
+Matrix as_pairs(const Matrix& m) { return {m.data, DType::f32, m.rows, m.columns / 2, m.row_stride / 2, 1}; }
 
 Pieces depth_blocks(const Matrix& b) { return Pieces::at_most(b.rows, Multiplier::block_depth, 16); }
 
@@ -84,6 +88,31 @@ bool Multiplier::is_skinny(const Matrix& a, const Matrix& b) {
   return a.rows <= skinny_rows && (b.row_stride == 1 || b.column_stride == 1);
 }
 
+bool Multiplier::goes_by_pairs(const Matrix& a, const Matrix& b) const {
+  if (routines_.multiply_pairs == nullptr || a.dtype != DType::bf16 || b.dtype != DType::bf16) return false;
+  const bool has_pairs =
+      b.row_stride == 1 && b.column_stride % 2 == 0 && std::bit_cast<std::uintptr_t>(b.data) % 4 == 0;
+  return b.rows % 2 == 0 && (b.column_stride == 1 || has_pairs);
+}
+
+bool Multiplier::reads_packed(const Matrix& a, const Matrix& b) const {
+  return detail::widened(a.dtype) == DType::f32 && !is_skinny(a, b) && !goes_by_pairs(a, b);
+}
+
+void Multiplier::multiply(const Matrix& a, const Shifted& b, const Matrix& c, bool add) const {
+  std::optional<Temporary> staged;
+  const Matrix left = readable(a, false, staged);
+  if (a.rows <= 2) return routines_.multiply_shifted(left, b, c, add);
+  const Index width = routines_.panel_width;
+  const Pieces columns = Pieces::at_most(b.columns, block_columns, width);
+  const Scratch panels(b.rows * columns.length * size_of(DType::f32));
+  for (Index j = 0; j < columns.count(); ++j) {
+    routines_.pack_shifted({b.data + columns[j].start, b.offsets, b.rows, columns[j].size()}, panels.data<float>());
+    multiply_block(routines_.multiply_panels, left, {panels.data<float>(), width, b.rows * width},
+                   c.column_range(columns[j]), add, nullptr);
+  }
+}
+
 void Multiplier::multiply(const Matrix& a, const Matrix& b, const Matrix& c, const Options& options) const {
   if (c.rows == 0 || c.columns == 0) return;
   if (a.columns == 0) {
@@ -102,8 +131,11 @@ void Multiplier::multiply(const Matrix& a, const Matrix& b, const Matrix& c, con
 }
 
 void Multiplier::pack(const Matrix& b, const Packed& to) const {
+  const Index width = routines_.panel_width;
   const Pieces depth = depth_blocks(b);
-  for (Index d = 0; d < depth.count(); ++d) routines_.pack(b.row_range(depth[d]), to.block(depth[d], 0));
+  for (Index d = 0; d < depth.count(); ++d) {
+    routines_.pack(b.row_range(depth[d]), to.data + to.first_column * b.rows + depth[d].start * width, b.rows * width);
+  }
 }
 
 void Multiplier::multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const {
@@ -119,25 +151,63 @@ void Multiplier::multiply_skinny(const Matrix& a, const Matrix& b, const Matrix&
 Panels Multiplier::panels_of(const Matrix& b, Interval depth, Interval columns, const Packed& packed,
                              std::optional<Scratch>& room) const {
   const Index width = routines_.panel_width;
-  if (packed.data != nullptr) return {packed.block(depth, columns.start), width, depth.size() * width};
+  if (packed.data != nullptr) {
+    const auto at = [&](Index row, Index column) {
+      return packed.data + (packed.first_column + column) * b.rows + row * width;
+    };
+    // After the last block, this thread most likely takes the columns that follow.
+    const bool ends_row = columns.stop == b.columns && depth.stop < b.rows;
+    const float* const next =
+        ends_row ? at(depth.stop, 0) : at(columns.stop < b.columns ? depth.start : 0, round_up(columns.stop, width));
+    return {at(depth.start, columns.start), width, b.rows * width, reinterpret_cast<const std::byte*>(next)};
+  }
   const Matrix block = b.block(depth, columns);
   if (is_row_major_f32(block) && is_compact_f32(block) && block.columns % routines_.lanes == 0) {
     return {reinterpret_cast<const float*>(block.data), block.row_stride, width};
   }
   auto* const panels = room.emplace(block.rows * round_up(block.columns, width) * size_of(DType::f32)).data<float>();
-  routines_.pack(block, panels);
+  routines_.pack(block, panels, block.rows * width);
   return {panels, width, block.rows * width};
 }
 
-void Multiplier::multiply_block(const Matrix& a, const Panels& b, const Matrix& c, bool add,
+Panels Multiplier::pairs_of(const Matrix& b, std::optional<Scratch>& room) const {
+  const Index width = routines_.panel_width;
+  const Index pairs = b.rows / 2;
+  auto* const panels = room.emplace(pairs * round_up(b.columns, width) * size_of(DType::f32)).data<float>();
+  if (b.column_stride == 1) {
+    routines_.pack_pairs(b, panels);
+  } else {
+    routines_.pack(as_pairs(b.transposed()).transposed(), panels, pairs * width);
+  }
+  return {panels, width, pairs * width};
+}
+
+/// `a` as the inner loop reads it well, in `room` if need be.
+Matrix Multiplier::readable(const Matrix& a, bool by_pairs, std::optional<Temporary>& room) const {
+  if (by_pairs) {
+    copy(a, room.emplace(a.dtype, a.rows, a.columns, 2 * spread_stride(a.columns / 2)));
+    return as_pairs(*room);
+  }
+  return is_row_major_f32(a) || is_compact_f32(a) ? a : room.emplace(*this, a, spread_stride(a.columns));
+}
+
+void Multiplier::multiply_block(PanelLoop loop, const Matrix& a, const Panels& b, const Matrix& c, bool add,
                                 const Finished* finished) const {
   const Pieces columns{c.columns, resident_panels * routines_.panel_width};
   const Pieces rows =
       Pieces::at_most(c.rows, finished != nullptr ? finished_elements / columns[0].size() : c.rows, register_rows);
+  const Index row_bytes = routines_.panel_width * size_of(DType::f32);
+  const Index next_step = std::min(most_next_step, detail::ceil_divide(row_bytes * register_rows, c.rows));
   for (Index j = 0; j < columns.count(); ++j) {
-    const Panels resident{b.data + j * resident_panels * b.panel_stride, b.row_stride, b.panel_stride};
+    Panels resident{b.data + j * resident_panels * b.panel_stride, b.row_stride, b.panel_stride};
+    const auto* const following = reinterpret_cast<const std::byte*>(resident.data + resident_panels * b.panel_stride);
     for (Index i = 0; i < rows.count(); ++i) {
-      routines_.multiply_panels(a.row_range(rows[i]), resident, c.block(rows[i], columns[j]), add);
+      if (b.next != nullptr) {
+        resident.next =
+            (j + 1 < columns.count() ? following : b.next) + rows[i].start / register_rows * next_step * a.columns;
+        resident.next_step = next_step;
+      }
+      loop(a.row_range(rows[i]), resident, c.block(rows[i], columns[j]), add);
       if (finished != nullptr) (*finished)(rows[i], columns[j]);
     }
   }
@@ -145,12 +215,12 @@ void Multiplier::multiply_block(const Matrix& a, const Panels& b, const Matrix& 
 
 void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix& c, const Options& options,
                                  Index first_row) const {
-  const Pieces depth = depth_blocks(b);
+  const bool by_pairs = goes_by_pairs(a, b);
+  const Pieces depth = by_pairs ? Pieces::at_most(b.rows, 2 * block_depth, 32) : depth_blocks(b);
   const Pieces columns = Pieces::at_most(c.columns, block_columns, routines_.panel_width);
   for (Index d = 0; d < depth.count(); ++d) {
-    Matrix left = a.column_range(depth[d]);
     std::optional<Temporary> staged;
-    if (!is_row_major_f32(left) && !is_compact_f32(left)) left = staged.emplace(*this, left, spread_stride(left));
+    const Matrix left = readable(a.column_range(depth[d]), by_pairs, staged);
     const bool reports = options.finished != nullptr && d + 1 == depth.count();
     for (Index j = 0; j < columns.count(); ++j) {
       const auto report = [&](Interval down, Interval across) {
@@ -159,8 +229,10 @@ void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix&
       };
       const Finished finished = report;
       std::optional<Scratch> room;
-      multiply_block(left, panels_of(b, depth[d], columns[j], options.packed_b, room), c.column_range(columns[j]),
-                     options.add || d > 0, reports ? &finished : nullptr);
+      const Panels right = by_pairs ? pairs_of(b.block(depth[d], columns[j]), room)
+                                    : panels_of(b, depth[d], columns[j], options.packed_b, room);
+      multiply_block(by_pairs ? routines_.multiply_pairs : routines_.multiply_panels, left, right,
+                     c.column_range(columns[j]), options.add || d > 0, reports ? &finished : nullptr);
     }
   }
 }

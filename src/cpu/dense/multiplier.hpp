@@ -8,18 +8,14 @@
 
 namespace dtensor::cpu::dense {
 
-/// The columns from `first_column` on of a packed f32 matrix: for each block of its rows in turn, all the panels.
+/// The columns from `first_column` on of a packed f32 matrix, whose panels follow each other.
 struct Packed {
   float* data = nullptr;
-  /// Of the whole matrix, rounded up to whole panels.
-  Index columns = 0;
   /// A multiple of the panel width.
   Index first_column = 0;
-
-  [[nodiscard]] float* block(Interval depth, Index column) const {
-    return data + depth.start * columns + (first_column + column) * depth.size();
-  }
 };
+
+class Temporary;
 
 class Multiplier {
  public:
@@ -54,13 +50,25 @@ class Multiplier {
   /// Whether `multiply` reads `b` as it lies, once, and so is bound by memory.
   static bool is_skinny(const Matrix& a, const Matrix& b);
 
+  /// Whether `multiply` would use what `pack` wrote.
+  [[nodiscard]] bool reads_packed(const Matrix& a, const Matrix& b) const;
+
   void pack(const Matrix& b, const Packed& to) const;
 
+  /// c = a b, or c += a b, where `c` is f32 and as wide as `b`.
+  void multiply(const Matrix& a, const Shifted& b, const Matrix& c, bool add) const;
+
  private:
+  using PanelLoop = decltype(Routines::multiply_panels);
+
+  [[nodiscard]] bool goes_by_pairs(const Matrix& a, const Matrix& b) const;
+  [[nodiscard]] Matrix readable(const Matrix& a, bool by_pairs, std::optional<Temporary>& room) const;
+  [[nodiscard]] Panels pairs_of(const Matrix& b, std::optional<Scratch>& room) const;
   void multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
   void multiply_panels(const Matrix& a, const Matrix& b, const Matrix& c, const Options& options,
                        Index first_row) const;
-  void multiply_block(const Matrix& a, const Panels& b, const Matrix& c, bool add, const Finished* finished) const;
+  void multiply_block(PanelLoop loop, const Matrix& a, const Panels& b, const Matrix& c, bool add,
+                      const Finished* finished) const;
   void multiply_plain(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
   [[nodiscard]] Panels panels_of(const Matrix& b, Interval depth, Interval columns, const Packed& packed,
                                  std::optional<Scratch>& room) const;

@@ -56,7 +56,7 @@ Packed packed_weights(backend::Buffer& buffer, const Matrix& b, DeviceId device,
   auto& all = *static_cast<Entries*>(buffer.derived.get());
   Entry* const entry = all.find_or_add(b, panel_width);
   if (entry == nullptr) return {};
-  if (entry->claimed) return {entry->panels.get(), columns};
+  if (entry->claimed) return {entry->panels.get()};
   if (!entry->seen_by.contains(device)) {
     entry->seen_by.push_back(device);
     return {};
@@ -70,11 +70,11 @@ Packed packed_weights(backend::Buffer& buffer, const Matrix& b, DeviceId device,
   if (panels == nullptr) return {};
   const Pieces pieces{b.columns, Multiplier::block_columns};
   context.parallel_for(pieces.count(), [&](Index i) {
-    multiplier.pack(b.column_range(pieces[i]), {panels.get(), columns, pieces[i].start});
+    multiplier.pack(b.column_range(pieces[i]), {panels.get(), pieces[i].start});
   });
   lock.lock();
   entry->panels = std::move(panels);
-  return {entry->panels.get(), columns};
+  return {entry->panels.get()};
 }
 
 }  // namespace dtensor::cpu::dense

@@ -17,6 +17,21 @@ struct Panels {
   const float* data = nullptr;
   Index row_stride = 0;
   Index panel_stride = 0;
+  /// The panels that come next, with the same strides. They are fetched from memory while these are multiplied, by
+  /// `next_step` bytes for each step along the depth. Each block of `register_rows` goes on where the last one stopped.
+  const std::byte* next = nullptr;
+  Index next_step = 0;
+};
+
+/// The most bytes that are fetched ahead for each step along the depth.
+inline constexpr Index most_next_step = 32;
+
+/// An f32 matrix whose row k starts at `data + offsets[k]`. Its rows are whole vectors long.
+struct Shifted {
+  const float* data = nullptr;
+  const Index* offsets = nullptr;
+  Index rows = 0;
+  Index columns = 0;
 };
 
 /// What attention does between its products. Rows are contiguous, and those of scores are whole vectors long.
@@ -47,13 +62,22 @@ struct Routines {
 
   /// Copies f32, f16 or bf16 to f32 with contiguous rows.
   void (*widen)(const Matrix& from, const Matrix& to);
-  /// Writes `b`, of f32, f16 or bf16, as consecutive row-major panels, the last one padded with zeros.
-  void (*pack)(const Matrix& b, float* panels);
+  /// Writes `b`, of f32, f16 or bf16, as row-major panels, the last one padded with zeros.
+  void (*pack)(const Matrix& b, float* panels, Index panel_stride);
+  /// Likewise, with no gaps between the panels.
+  void (*pack_shifted)(const Shifted& b, float* panels);
+  /// Likewise for bf16 with contiguous rows. Each element of a panel holds those of two rows.
+  void (*pack_pairs)(const Matrix& b, float* panels);
 
   // These compute c = a b, or c += a b, where c has contiguous rows and no size is 0.
 
   /// All in f32.
   void (*multiply_panels)(const Matrix& a, const Panels& b, const Matrix& c, bool add);
+  /// As `multiply_panels`, but each element of `a` and `b` holds two bf16 that follow each other along the depth.
+  /// Subnormals count as zero. Null unless the processor does this faster than f32.
+  void (*multiply_pairs)(const Matrix& a, const Panels& b, const Matrix& c, bool add);
+  /// All in f32. It reads `b` once for each row of `a`.
+  void (*multiply_shifted)(const Matrix& a, const Shifted& b, const Matrix& c, bool add);
   /// `a` is f32, with at most `skinny_rows` contiguous rows. `b` is f32, f16 or bf16 and contiguous along either side.
   void (*multiply_skinny)(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
   /// All in f64, and contiguous along either side, with strides that are not negative.

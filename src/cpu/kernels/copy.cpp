@@ -1,6 +1,7 @@
 // Strided copies, and the conversions to and from the register types.
 #include <utility>
 
+#include "cpu/kernels/transpose.hpp"
 #include "cpu/kernels/vector_math.hpp"
 #include "cpu/loops.hpp"
 
@@ -68,36 +69,9 @@ void copy_rows(Index rows, Index columns, const Array<T> from, const Array<T> to
   }
 }
 
-template <int first, class V, int... i>
-DTENSOR_SIMD V zip(V a, V b, std::integer_sequence<int, i...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (first + i / 2 + i % 2 * lanes_of<V>)...);
-}
-
-/// Transposes a square whose side is 16 bytes, by zipping its upper and lower halves until each lane is home.
-template <class T>
-DTENSOR_SIMD void transpose_square(const T* from, Index from_stride, T* to, Index to_stride) {
-  constexpr int side = 16 / sizeof(T);
-  constexpr auto numbers = std::make_integer_sequence<int, side>{};
-  Vector<T, side> rows[2][side];
-  int now = 0;
-#pragma GCC unroll 16
-  for (int i = 0; i < side; ++i) rows[0][i] = load<Vector<T, side>>(from + i * from_stride);
-#pragma GCC unroll 4
-  for (int round = 0; round < __builtin_ctz(side); ++round, now ^= 1) {
-#pragma GCC unroll 8
-    for (int i = 0; i < side / 2; ++i) {
-      rows[now ^ 1][2 * i] = zip<0>(rows[now][i], rows[now][i + side / 2], numbers);
-      rows[now ^ 1][2 * i + 1] = zip<side / 2>(rows[now][i], rows[now][i + side / 2], numbers);
-    }
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < side; ++i) store(to + i * to_stride, rows[now][i]);
-}
-
 /// Works on one cache line of each source column at a time. Squares at the edges overlap their neighbours.
-template <class T>
+template <class T, int side>
 void transpose(Index rows, Index columns, const Array<T> from, const Array<T> to) {
-  constexpr Index side = 16 / sizeof(T);
   constexpr Index line = 64 / sizeof(T);
   constexpr Index lead = 16;
   for (Index first = 0; first < rows; first += line) {
@@ -112,7 +86,8 @@ void transpose(Index rows, Index columns, const Array<T> from, const Array<T> to
       }
       for (Index r = first; r < first + line && r < rows; r += side) {
         const Index row = r + side <= rows ? r : rows - side;
-        transpose_square(from.at(row, column), from.column_stride, to.at(row, column), to.row_stride);
+        const auto read_row = [&](int i) DTENSOR_BODY { return load<Vector<T, side>>(from.at(row, column + i)); };
+        transpose_square<side>(read_row, to.at(row, column), to.row_stride);
       }
     }
   }
@@ -131,7 +106,10 @@ void copy_loop(Index rows, Index columns, const Tile& from, const Tile& to) {
     if (from.column_stride == 0 || from.column_stride == 1) {
       return (columns >= lanes<T> ? copy_rows<T, lanes<T>> : copy_rows<T, side>)(rows, columns, source, target);
     }
-    if (from.row_stride == 1 && rows >= side) return transpose(rows, columns, source, target);
+    if (from.row_stride == 1 && rows >= side) {
+      const bool is_large = rows >= widest_square<T> && columns >= widest_square<T>;
+      return (is_large ? transpose<T, widest_square<T>> : transpose<T, side>)(rows, columns, source, target);
+    }
   }
   copy_elements(rows, columns, source, target);
 }

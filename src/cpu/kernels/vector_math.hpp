@@ -90,6 +90,18 @@ DTENSOR_SIMD V power_of_two(BitsOf<V> n) {
   return bits_as<V>((bits_as<UnsignedOf<V>>(n) + FloatTraits<V>::bias) << FloatTraits<V>::fraction_bits);
 }
 
+/// `x` times 2 to the power of `n`, which may give a subnormal or infinity.
+template <class V>
+DTENSOR_SIMD V scaled(V x, BitsOf<V> n) {
+#if defined(__AVX512F__)
+  if constexpr (FloatTraits<V>::single) return _mm512_maskz_scalef_ps(0xffff, x, lanes_as<float>(n));
+  if constexpr (!FloatTraits<V>::single) return _mm512_maskz_scalef_pd(0xff, x, lanes_as<double>(n));
+#else
+  const BitsOf<V> half = n >> 1;
+  return x * power_of_two<V>(half) * power_of_two<V>(n - half);
+#endif
+}
+
 /// Writes exp(x) as 2^n (1 + result).
 template <class V>
 DTENSOR_SIMD V split_exp(V x, BitsOf<V>& n) {
@@ -112,8 +124,7 @@ DTENSOR_SIMD V exp(V x) {
   const V highest = splat<V>(single ? 89 : 710);
   BitsOf<V> n;
   const V fraction = split_exp(vanishes ? V{} : (highest < x ? highest : x), n) + 1;
-  const BitsOf<V> half = n >> 1;  // Two steps reach the subnormals and infinity.
-  return vanishes ? V{} : fraction * power_of_two<V>(half) * power_of_two<V>(n - half);
+  return vanishes ? V{} : scaled(fraction, n);
 }
 
 /// expm1 for |x| <= 40.

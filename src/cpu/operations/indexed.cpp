@@ -1,4 +1,6 @@
 // Gather and Scatter. Where an index is the same along a row, whole rows move at once.
+#include <dtensor/core/box.hpp>
+
 #include "cpu/copy.hpp"
 
 namespace dtensor::cpu {
@@ -9,6 +11,8 @@ using detail::ceil_divide;
 
 /// A shorter row goes element by element.
 constexpr Index long_row = 8;
+/// In nanoseconds.
+constexpr double least_share_cost = 20e3;
 
 /// The dimension that indices point into.
 struct Axis {
@@ -16,8 +20,9 @@ struct Axis {
 
   /// The offset of a global index, if the view holds it.
   [[nodiscard]] std::optional<Index> offset_of(Index index) const {
-    if (index < origin || index - origin >= size) return std::nullopt;
-    return (index - origin) * stride;
+    const auto position = static_cast<std::uint64_t>(index) - static_cast<std::uint64_t>(origin);
+    if (position >= static_cast<std::uint64_t>(size)) return std::nullopt;
+    return static_cast<Index>(position) * stride;
   }
 
   Index origin;
@@ -51,6 +56,7 @@ template <class From, class To>
 void gather_elements(Index rows, Index columns, Axis axis, Tiles tiles) {
   constexpr To nothing = detail::convert<To>(-0.0F);
   for (Index r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
     for (Index c = 0; c < columns; ++c) {
       const std::optional<Index> offset = axis.offset_of(element<Index>(tiles.indices, r, c));
       element<To>(tiles.plain, r, c) =
@@ -133,7 +139,7 @@ class GatherOperation final : public Operation {
 };
 
 /// Only updates that differ in the picked dimensions can collide. So each thread takes a strip of the other dimensions,
-/// and goes through the picked ones in order.
+/// and goes through the picked ones in order. Whole rows are best not cut, so there it takes a share of the targets.
 class ScatterOperation final : public Operation {
  public:
   ScatterOperation(const backend::Scatter& kernel, const backend::Task& task, const Loops& loops)
@@ -158,7 +164,7 @@ class ScatterOperation final : public Operation {
     by_rows_ = columns_.strides[1] == 0 && columns_.size >= long_row && (adds_rows || !sums_);
     const bool rows_are_denser = rows_.size > 1 && std::abs(rows_.strides[0]) < std::abs(columns_.strides[0]);
     by_rows_ &= !rows_are_denser;
-    strip_ = rows_are_denser ? 1 : std::min<Index>(columns_.size, 256);
+    strip_ = rows_are_denser ? 1 : std::min<Index>(columns_.size, by_rows_ ? 4096 : 256);
   }
 
   void run(const backend::Frame& frame, const Context& context) const override {
@@ -166,10 +172,17 @@ class ScatterOperation final : public Operation {
     if (clear_) clear_->run(zero, frame.address(output_), context);
     if (updates_.shape.elements() == 0) return;
     const Index strips = others_.size() * ceil_divide(columns_.size, strip_);
-    const Index per_chunk = items_per_chunk(update_cost() / static_cast<double>(strips));
-    context.parallel_for(ceil_divide(strips, per_chunk), [&](Index chunk) {
+    const double strip_cost = update_cost() / static_cast<double>(strips);
+    // Each share reads all the indices.
+    const Index most_shares =
+        by_rows_ ? std::min(static_cast<Index>(strip_cost / least_share_cost), strip_ / long_row) : 1;
+    const Index shares = std::max<Index>(1, std::min(most_shares, ceil_divide(context.threads(), strips)));
+    const Index per_chunk = items_per_chunk(strip_cost);
+    context.parallel_for(ceil_divide(strips, per_chunk) * shares, [&](Index item) {
+      const Index chunk = item / shares;
+      const Interval targets = detail::block_of(axis_.size, shares, item % shares);
       for (Index strip = chunk * per_chunk; strip < std::min(strips, (chunk + 1) * per_chunk); ++strip) {
-        run_strip(frame, strip);
+        run_strip(frame, strip, targets);
       }
     });
   }
@@ -193,7 +206,7 @@ class ScatterOperation final : public Operation {
     return static_cast<double>(updates_.shape.elements()) * (by_rows_ ? 3 * access_cost(output_.dtype) : 2);
   }
 
-  void run_strip(const backend::Frame& frame, Index strip) const {
+  void run_strip(const backend::Frame& frame, Index strip, Interval targets) const {
     const Index across = ceil_divide(columns_.size, strip_);
     const Index first = strip % across * strip_;
     const Index columns = std::min(strip_, columns_.size - first);
@@ -208,7 +221,7 @@ class ScatterOperation final : public Operation {
       };
       const Tiles tiles{tile(1, indices_), tile(2, output_), tile(0, updates_)};
       if (by_rows_) {
-        for (Index r = 0; r < rows_.size; ++r) scatter_row(r, columns, tiles);
+        for (Index r = 0; r < rows_.size; ++r) scatter_row(r, columns, tiles, targets);
       } else if (columns == 1) {
         const auto as_row = [](const Tile& column) { return Tile{column.data, 0, column.row_stride}; };
         elements_(1, rows_.size, axis_, {as_row(tiles.indices), as_row(tiles.indexed), as_row(tiles.plain)});
@@ -218,9 +231,10 @@ class ScatterOperation final : public Operation {
     }
   }
 
-  void scatter_row(Index row, Index columns, const Tiles& tiles) const {
-    const std::optional<Index> offset = axis_.offset_of(element<Index>(tiles.indices, row, 0));
-    if (!offset) return;
+  void scatter_row(Index row, Index columns, const Tiles& tiles, Interval targets) const {
+    const Index index = element<Index>(tiles.indices, row, 0);
+    const std::optional<Index> offset = axis_.offset_of(index);
+    if (!offset || index - axis_.origin < targets.start || index - axis_.origin >= targets.stop) return;
     const DType dtype = output_.dtype;
     const Tile from = tiles.plain.from(row, 0, dtype);
     const Tile to{tiles.indexed.data + *offset * size_of(dtype), 0, tiles.indexed.column_stride};

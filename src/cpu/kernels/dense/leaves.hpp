@@ -19,6 +19,12 @@ inline constexpr Index cache_line = 64;
 
 DTENSOR_SIMD Index least(Index a, Index b) { return a < b ? a : b; }
 
+/// Hides where a value came from. GCC otherwise keeps many values that it derives from it, and runs out of registers.
+template <class T>
+DTENSOR_SIMD void forget_origin(T& value) {
+  asm("" : "+r"(value));
+}
+
 template <class T>
 DTENSOR_SIMD Floats decode(Halves codes) {
   return std::is_same_v<T, bf16> ? from_bf16(codes) : from_f16(codes);
@@ -61,8 +67,12 @@ DTENSOR_SIMD void visit_count(Index count, const Visit& visit) {
 
 // `dense::Routines` describes these.
 void widen_matrix(const Matrix& from, const Matrix& to);
-void pack_panels(const Matrix& b, float* panels);
+void pack_panels(const Matrix& b, float* panels, Index panel_stride);
 void multiply_panels(const Matrix& a, const dense::Panels& b, const Matrix& c, bool add);
+void pack_shifted(const dense::Shifted& b, float* panels);
+void pack_pairs(const Matrix& b, float* panels);
+decltype(dense::Routines::multiply_pairs) pair_multiplier();
+void multiply_shifted(const Matrix& a, const dense::Shifted& b, const Matrix& c, bool add);
 void multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
 void multiply_f64(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
 

@@ -17,19 +17,27 @@ struct RegisterBlock {
   Index c_row_stride;
   Index depth;
   bool add;
+  /// Two of the rows of `a` that come next, and likewise `b`: the processor does not foresee either.
+  const float* next_a;
+  const std::byte* next_b;
+  Index next_b_step;
 };
 
-template <int Rows, int Vectors>
+struct FloatProducts {
+  DTENSOR_SIMD static Floats add(Floats a, Floats b, Floats sums) { return multiply_add(a, b, sums); }
+};
+
+template <class Products, int Rows, int Vectors>
 [[gnu::noinline]] void multiply_in_registers(const RegisterBlock& block) {
-  float* const c = block.c;
+  float* c = block.c;
   const Index c_stride = block.c_row_stride;
-  const Index a_stride = block.a_depth_stride;
+  const Index a_stride = block.a_depth_stride * Index{sizeof(float)};
   const Index b_stride = block.b_row_stride;
   Floats sums[Rows][Vectors];
-  const float* a[Rows];
+  const std::byte* a[Rows];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
-    a[i] = block.a + i * block.a_row_stride;
+    a[i] = reinterpret_cast<const std::byte*>(block.a + i * block.a_row_stride);
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
       sums[i][j] = Floats{};
@@ -38,19 +46,44 @@ template <int Rows, int Vectors>
   }
   const float* b = block.b;
   Index along = 0;
-#pragma GCC unroll 4
-  for (Index left = block.depth; left > 0; --left, along += a_stride, b += b_stride) {
+  const auto step = [&]() DTENSOR_BODY {
     Floats across[Vectors];
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) across[j] = read(b + j * float_lanes);
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      const Floats factor = splat<Floats>(a[i][along]);
+      const Floats factor = splat<Floats>(*reinterpret_cast<const float*>(a[i] + along));
 #pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(factor, across[j], sums[i][j]);
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = Products::add(factor, across[j], sums[i][j]);
+    }
+    along += a_stride;
+    b += b_stride;
+    forget_origin(along);
+    forget_origin(b);
+  };
+  constexpr Index steps_per_line = cache_line / dense::most_next_step;
+  const std::byte* next_b = block.next_b;
+  const Index next_b_step = block.next_b_step * steps_per_line;
+  const float* next_a = block.next_a;
+  const float* other_a = next_a + block.a_row_stride;
+  Index left = block.depth;
+  for (; left >= 2 * steps_per_line; left -= 2 * steps_per_line) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(next_a) + along, 0, 2);
+    const float* const fetched = next_a;
+    next_a = other_a;
+    other_a = fetched;
+#pragma GCC unroll 4
+    for (int k = 0; k < 2 * steps_per_line; ++k) {
+      if (k % steps_per_line == 0) {
+        __builtin_prefetch(next_b, 0, 2);
+        next_b += next_b_step;
+      }
+      step();
     }
   }
+  for (; left > 0; --left) step();
   const bool add = block.add;
+  forget_origin(c);
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 8
@@ -61,19 +94,21 @@ template <int Rows, int Vectors>
   }
 }
 
+template <class Products>
 void multiply_whole_vectors(const RegisterBlock& block, Index rows, Index vectors) {
   visit_count<register_rows>(rows, [&]<int Rows>() {
-    visit_count<panel_vectors>(vectors, [&]<int Vectors>() { multiply_in_registers<Rows, Vectors>(block); });
+    visit_count<panel_vectors>(vectors, [&]<int Vectors>() { multiply_in_registers<Products, Rows, Vectors>(block); });
   });
 }
 
+template <class Products>
 void multiply_ragged(const RegisterBlock& block, Index rows, Index columns) {
   alignas(cache_line) float sums[register_rows * panel_width];
   RegisterBlock padded = block;
   padded.c = sums;
   padded.c_row_stride = panel_width;
   padded.add = false;
-  multiply_whole_vectors(padded, rows, columns / float_lanes + 1);
+  multiply_whole_vectors<Products>(padded, rows, columns / float_lanes + 1);
   for (Index i = 0; i < rows; ++i) {
     float* const to = block.c + i * block.c_row_stride;
     const float* const from = sums + i * panel_width;
@@ -81,13 +116,13 @@ void multiply_ragged(const RegisterBlock& block, Index rows, Index columns) {
   }
 }
 
-}  // namespace
-
-void multiply_panels(const Matrix& a, const dense::Panels& b, const Matrix& c, bool add) {
+template <class Products>
+void multiply_blocks(const Matrix& a, const dense::Panels& b, const Matrix& c, bool add) {
   const Index panels = (c.columns + panel_width - 1) / panel_width;
-  RegisterBlock block{nullptr, a.row_stride, a.column_stride, nullptr, b.row_stride,
-                      nullptr, c.row_stride, a.columns,       add};
-  for (Index row = 0, rows = 0; row < c.rows; row += rows) {
+  RegisterBlock block{nullptr,   a.row_stride, a.column_stride, nullptr, b.row_stride, nullptr, c.row_stride,
+                      a.columns, add,          nullptr,         nullptr, b.next_step};
+  const std::byte* next_b = b.next != nullptr ? b.next : reinterpret_cast<const std::byte*>(b.data);
+  for (Index row = 0, rows = 0; row < c.rows; row += rows, next_b += b.next_step * a.columns) {
     // One or two rows have too few sums to hide the latency of an addition, so the last two blocks are evened out.
     const Index left = c.rows - row;
     rows = left > register_rows && left < register_rows + 3 ? 4 : least(left, register_rows);
@@ -95,14 +130,40 @@ void multiply_panels(const Matrix& a, const dense::Panels& b, const Matrix& c, b
     for (Index panel = 0; panel < panels; ++panel) {
       const Index columns = least(panel_width, c.columns - panel * panel_width);
       block.b = b.data + panel * b.panel_stride;
+      block.next_a = block.a + (rows + 2 * least(panel, register_rows / 2 - 1)) * a.row_stride;
+      block.next_b = next_b + panel * b.panel_stride * Index{sizeof(float)};
       block.c = reinterpret_cast<float*>(c.data) + row * c.row_stride + panel * panel_width;
       if (columns % float_lanes == 0) {
-        multiply_whole_vectors(block, rows, columns / float_lanes);
+        multiply_whole_vectors<Products>(block, rows, columns / float_lanes);
       } else {
-        multiply_ragged(block, rows, columns);
+        multiply_ragged<Products>(block, rows, columns);
       }
     }
   }
+}
+
+#ifdef __AVX512F__
+struct PairProducts {
+  DTENSOR_SIMD static Floats add(Floats a, Floats b, Floats sums) {
+    // An intrinsic would need a build of its own for this one instruction.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+  }
+};
+#endif
+
+}  // namespace
+
+void multiply_panels(const Matrix& a, const dense::Panels& b, const Matrix& c, bool add) {
+  multiply_blocks<FloatProducts>(a, b, c, add);
+}
+
+decltype(dense::Routines::multiply_pairs) pair_multiplier() {
+#ifdef __AVX512F__
+  // It has twice the rate of f32 on Zen 5. Other makers' processors have not been measured.
+  if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) return multiply_blocks<PairProducts>;
+#endif
+  return nullptr;
 }
 
 }  // namespace dtensor::cpu::DTENSOR_ISA

@@ -106,9 +106,19 @@ constexpr dense::SoftmaxSteps<T> softmax_steps{exponentiate_row<T>, exponentiate
 }  // namespace
 
 const dense::Routines& dense_routines() {
-  static constexpr dense::Routines routines{float_lanes,  panel_width,          widen_matrix,
-                                            pack_panels,  multiply_panels,      multiply_skinny,
-                                            multiply_f64, softmax_steps<float>, softmax_steps<double>};
+  static const dense::Routines routines{.lanes = float_lanes,
+                                        .panel_width = panel_width,
+                                        .widen = widen_matrix,
+                                        .pack = pack_panels,
+                                        .pack_shifted = pack_shifted,
+                                        .pack_pairs = pack_pairs,
+                                        .multiply_panels = multiply_panels,
+                                        .multiply_pairs = pair_multiplier(),
+                                        .multiply_shifted = multiply_shifted,
+                                        .multiply_skinny = multiply_skinny,
+                                        .multiply_f64 = multiply_f64,
+                                        .softmax_f32 = softmax_steps<float>,
+                                        .softmax_f64 = softmax_steps<double>};
   return routines;
 }
 

@@ -7,6 +7,11 @@ namespace {
 template <class T>
 constexpr int line_elements = cache_line / sizeof(T);
 
+/// How far ahead to fetch runs of `length` that are `stride` apart. Without gaps, the processor does better alone.
+DTENSOR_SIMD Index distance_ahead(Index length, Index stride) {
+  return stride == length ? 0 : stride * (length < 256 ? 4 : 1);
+}
+
 /// For `b` with contiguous columns: dot products, of several distant columns at once so that several streams are open.
 template <class T, int Rows>
 void multiply_by_columns(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
@@ -14,7 +19,7 @@ void multiply_by_columns(const Matrix& a, const Matrix& b, const Matrix& c, bool
   const auto* const factors = reinterpret_cast<const float*>(a.data);
   const Index depth = a.columns;
   const Index a_stride = a.row_stride;
-  const Index ahead = b.column_stride * (depth < 256 ? 4 : 1);
+  const Index ahead = distance_ahead(depth, b.column_stride);
   const Index share = (c.columns + streams - 1) / streams;
   for (Index first = 0; first < share; ++first) {
     const T* columns[streams];
@@ -25,8 +30,10 @@ void multiply_by_columns(const Matrix& a, const Matrix& b, const Matrix& c, bool
     }
     Index k = 0;
     for (; k + line_elements<T> <= depth; k += line_elements<T>) {
+      if (ahead != 0) {
 #pragma GCC unroll 4
-      for (int s = 0; s < streams; ++s) __builtin_prefetch(columns[s] + k + ahead, 0, 2);
+        for (int s = 0; s < streams; ++s) __builtin_prefetch(columns[s] + k + ahead, 0, 2);
+      }
 #pragma GCC unroll 8
       for (int at = 0; at < line_elements<T>; at += float_lanes) {
 #pragma GCC unroll 4
@@ -59,7 +66,7 @@ void multiply_by_columns(const Matrix& a, const Matrix& b, const Matrix& c, bool
 template <class T, int Rows, int Streams>
 void add_scaled_rows(const Matrix& a, const Matrix& b, const Matrix& c, Index first, Index apart) {
   const Index b_stride = b.row_stride * apart;
-  const Index ahead = b.row_stride * (c.columns < 256 ? 4 : 1);
+  const Index ahead = distance_ahead(c.columns, b.row_stride);
   const Index c_stride = c.row_stride;
   const Index columns = c.columns;
   const T* const rows = reinterpret_cast<const T*>(b.data) + first * b.row_stride;
@@ -72,7 +79,7 @@ void add_scaled_rows(const Matrix& a, const Matrix& b, const Matrix& c, Index fi
   }
   Index j = 0;
   for (; j + float_lanes <= columns; j += float_lanes) {
-    if (j % line_elements<T> == 0) {
+    if (ahead != 0 && j % line_elements<T> == 0) {
 #pragma GCC unroll 8
       for (int s = 0; s < Streams; ++s) __builtin_prefetch(rows + s * b_stride + j + ahead, 0, 2);
     }
@@ -98,7 +105,7 @@ void add_scaled_rows(const Matrix& a, const Matrix& b, const Matrix& c, Index fi
 /// For `b` with contiguous rows: sums of scaled rows, likewise of several distant ones at once.
 template <class T, int Rows>
 void multiply_by_rows(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
-  constexpr int streams = Rows == 1 ? 8 : 4;
+  constexpr int streams = 4;
   for (int i = 0; i < Rows && !add; ++i) {
     __builtin_memset(reinterpret_cast<float*>(c.data) + i * c.row_stride, 0, c.columns * sizeof(float));
   }
