@@ -17,11 +17,9 @@ Catalog open_file(const fs::path& path) {
   if (name.ends_with(".json")) return open_safetensors_set(path);
   if (name.ends_with(bundle_suffix)) return open_bundle(fs::path(path).replace_extension());
   if (name.ends_with(npy_suffix)) return open_npy(path);
-  for (const std::string_view pickled : {".pt", ".pth", ".npz", ".pkl", ".h5", ".gguf", ".onnx", "pytorch_model.bin"}) {
-    if (name.ends_with(pickled)) {
-      throw Error(ErrorCode::unsupported, "'{}' is in a format that dtensor does not read. Export it as safetensors.",
-                  path.native());
-    }
+  if (names_other_format(path)) {
+    throw Error(ErrorCode::unsupported, "'{}' is in a format that dtensor does not read. Export it as safetensors.",
+                path.native());
   }
   if (name.ends_with(safetensors_suffix)) return open_safetensors(path);
   if (const std::size_t data = name.rfind(".data-");
@@ -100,6 +98,13 @@ void verify_array(const StoredArray& array, ProgressMeter& meter) {
 }
 
 }  // namespace
+
+bool names_other_format(const fs::path& path) {
+  constexpr std::string_view endings[] = {".pt", ".pth", ".npz", ".pkl", ".h5", ".gguf", ".onnx", "pytorch_model.bin"};
+  const std::string name = lower_case(path.filename().native());
+  return std::any_of(std::begin(endings), std::end(endings),
+                     [&](std::string_view ending) { return name.ends_with(ending); });
+}
 
 Catalog open_catalog(const fs::path& path) {
   if (is_file(path)) return open_file(path);

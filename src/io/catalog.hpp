@@ -7,6 +7,9 @@
 
 namespace dtensor::detail::io {
 
+/// Whether `path` ends as files do in a well-known format that dtensor lacks.
+bool names_other_format(const fs::path& path);
+
 /// Opens whatever `path` is, by its name or by what the folder holds.
 Catalog open_catalog(const fs::path& path);
 

@@ -2,7 +2,7 @@
 #include <dtensor/core/text.hpp>
 
 #include "io/catalog.hpp"
-#include "io/writer.hpp"
+#include "io/formats.hpp"
 #include "tool.hpp"
 
 namespace dtensor::tool {
@@ -107,6 +107,12 @@ io::SourceTensor source_of(const io::Catalog& catalog, const TensorInfo& info, s
 
 Outcome convert(const Arguments& arguments) {
   const std::string& to = arguments.paths[1];
+  if (!arguments.has("format") && (io::names_other_format(to) || to.ends_with(io::bundle_suffix))) {
+    throw Error(
+        "dtensor writes no file like '{}'. Name a folder, a .safetensors or a .npy file, or a prefix with --format "
+        "tensorflow.",
+        to);
+  }
   const FileFormat format = arguments.has("format") ? parse_format(arguments.one("format")) : io::format_for(to, {});
   SaveOptions options{
       .sync = !arguments.has("no-sync"), .format = format, .progress = progress_for(arguments, "wrote")};

@@ -349,7 +349,7 @@ TEST_CASE("the tool explains itself, and refuses bad usage with status 2", "[too
   for (const char* arguments :
        {"", "frobnicate", "inspect", "inspect ckpt --bogus", "inspect ckpt --only", "inspect ckpt --only y",
         "diff ckpt ckpt --atol -1", "convert ckpt out --layout x", "convert ckpt out --mesh x=2 --layout x,-",
-        "convert ckpt out --max-file-size big", "convert ckpt out --dtype i8", "convert ckpt .",
+        "convert ckpt out --max-file-size big", "convert ckpt out --dtype i8", "convert ckpt .", "convert ckpt out.npz",
         "layout --shape 8xa --mesh x=2 --layout x,-", "layout --shape 8 --mesh x=2 --layout x,-"}) {
     CAPTURE(arguments);
     CHECK(tool(scratch, arguments).status == 2);

@@ -72,10 +72,11 @@ TEST_CASE("TensorFlow's strings convert both ways, without its parser's faults",
   CHECK(to_string(dt::TensorFlowLayout::from(layout)) == text);
   CHECK(dt::TensorFlowLayout::parse(text).to_layout() == layout);
   CHECK(to_string(dt::TensorFlowLayout::parse(text + "\r\n")) == text);
-  for (const char* bad : {"sharding_specs:x, mesh:|x=2|*CPU\t", "sharding_specs:x,y mesh:|x=2,y=2|*CPU",
-                          "sharding_specs:x, mesh:|x=2a|*CPU", "sharding_specs:x, mesh:|x|*CPU",
-                          "sharding_specs:x, mesh:|x=2|1,1||", "sharding_specs:x, mesh:|x=2|-1,0||",
-                          "sharding_specs:x, mesh:|x=2000000000|*CPU", "sharding_specs: mesh:", ""}) {
+  for (const char* bad :
+       {"sharding_specs:x, mesh:|x=2|*CPU\t", "sharding_specs:x, mesh:|x=2|*CPU,GPU",
+        "sharding_specs:x,y mesh:|x=2,y=2|*CPU", "sharding_specs:x, mesh:|x=2a|*CPU", "sharding_specs:x, mesh:|x|*CPU",
+        "sharding_specs:x, mesh:|x=2|1,1||", "sharding_specs:x, mesh:|x=2|-1,0||",
+        "sharding_specs:x, mesh:|x=2000000000|*CPU", "sharding_specs: mesh:", ""}) {
     CAPTURE(bad);
     CHECK_THROWS_AS(dt::TensorFlowLayout::parse(bad), dt::Error);
   }

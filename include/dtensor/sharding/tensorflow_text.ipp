@@ -47,8 +47,8 @@ struct DeviceName {
 };
 
 inline DeviceName parse_device(const std::string& name) {
-  if (name.find_first_of(" \t\r\n") != std::string::npos) {
-    throw Error("TensorFlow mesh: the device name '{}' holds white space. Remove it.", name);
+  if (name.find_first_of(", \t\r\n") != std::string::npos) {
+    throw Error("TensorFlow mesh: the device name '{}' holds a comma or white space. Remove it.", name);
   }
   DeviceName device;
   std::vector<std::string> keys;
