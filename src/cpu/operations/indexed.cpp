@@ -50,6 +50,20 @@ struct Tiles {
   Tile plain;
 };
 
+/// Starts to fetch the row that is needed a little after `row` of `rows`, as the processor cannot guess it.
+void fetch_later_row(Index row, Index rows, const Axis& axis, const Tiles& tiles, DType dtype) {
+  constexpr Index distance = 16;
+  if (row + distance >= rows) return;
+  const std::optional<Index> offset = axis.offset_of(element<Index>(tiles.indices, row + distance, 0));
+  if (offset) __builtin_prefetch(tiles.indexed.data + *offset * size_of(dtype));
+}
+
+/// A general copy takes longer to choose its loop than a short row takes to move.
+void copy_row(const Loops& loops, Index columns, DType dtype, const Tile& from, const Tile& to) {
+  if (from.column_stride != 1 || to.column_stride != 1) return loops.copy[dtype](1, columns, from, to);
+  std::copy_n(from.data, columns * size_of(dtype), to.data);
+}
+
 using ElementLoop = void (*)(Index rows, Index columns, Axis axis, Tiles tiles);
 
 template <class From, class To>
@@ -110,7 +124,10 @@ class GatherOperation final : public Operation {
                           axis_.size == 0 ? Tile{} : tiling_.tile(2, frame.address(source_), source_.dtype, offsets),
                           tiling_.tile(0, frame.address(output_), output_.dtype, offsets)};
         if (tiles.indices.column_stride != 0 || columns < long_row) return elements_(rows, columns, axis_, tiles);
-        for (Index r = 0; r < rows; ++r) gather_row(r, columns, tiles);
+        for (Index r = 0; r < rows; ++r) {
+          fetch_later_row(r, rows, axis_, tiles, source_.dtype);
+          gather_row(r, columns, tiles);
+        }
       });
     });
   }
@@ -124,6 +141,7 @@ class GatherOperation final : public Operation {
     if (!offset) return loops_.copy[output_.dtype](1, columns, {const_cast<std::byte*>(nothing_), 0, 0}, to);
     Tile from = tiles.indexed.from(row, 0, source_.dtype);
     from.data += *offset * size_of(source_.dtype);
+    if (source_.dtype == output_.dtype) return copy_row(loops_, columns, output_.dtype, from, to);
     copy_tile(loops_, 1, columns, source_.dtype, from, output_.dtype, to);
   }
 
@@ -238,7 +256,8 @@ class ScatterOperation final : public Operation {
     const DType dtype = output_.dtype;
     const Tile from = tiles.plain.from(row, 0, dtype);
     const Tile to{tiles.indexed.data + *offset * size_of(dtype), 0, tiles.indexed.column_stride};
-    if (!sums_) return loops_.copy[dtype](1, columns, from, to);
+    fetch_later_row(row, rows_.size, axis_, tiles, dtype);
+    if (!sums_) return copy_row(loops_, columns, dtype, from, to);
     loops_.apply[backend::ScalarOp::add][dtype](columns, to.data, to.data, from.data, nullptr);
   }
 
