@@ -175,6 +175,48 @@ TEST_CASE("gradients of several lookups add, clip, and suit an Optimizer", "[emb
   CHECK(fails_with("to_dense", [&] { return dt::Optimizer(cpu, sum, dt::Sgd{}); }));
 }
 
+TEST_CASE("tables train alike in any memory order, and on batches up to a bound", "[embedding]") {
+  const auto reversed = [](const dt::Shape& shape, DType /*dtype*/, bool /*fast*/, dt::OrderPreference /*wish*/) {
+    return shape.rank() == 2 ? dt::MemoryOrder({1, 0}) : dt::MemoryOrder();
+  };
+  const dt::Layout split(pair_mesh, "x,-");
+  const auto trained = [&](const Cpu& cpu, bool is_bounded) {
+    const Table table(dt::distribute(cpu, counting({7, 3}), split), dt::Sgd{.momentum = 0.5}, 0);
+    const auto step = dt::compile(
+        cpu, [&](const Tensor& ids, const Tensor& rate) { train(table, ids, rate, {.pooling = dt::Pooling::sum}); });
+    if (is_bounded) {
+      step.compile_for(
+          dt::ArgumentSpec{.dtype = DType::i64, .shape = {dt::dynamic_size, 2}, .bounds = {9}, .layout = split}, 0.5);
+    }
+    Random random(2);
+    for (const std::int64_t bags : {5, 0, 9, 1}) {
+      std::vector<std::int64_t> drawn(2 * bags);
+      for (std::int64_t& id : drawn) id = random.between(0, 6);
+      const Tensor ids = dt::distribute(cpu, integers({bags, 2}, drawn), split);
+      CHECK(cost_of(cpu, [&] { step(ids, 0.125); }).plans_built == (is_bounded ? 0 : 1));
+    }
+    return dt::to_host(table.weights().read());
+  };
+  const dt::HostTensor want = trained(Cpu({.devices = 2}), false);
+  CHECK_CLOSE(trained(Cpu({.devices = 2}), true), want);
+  CHECK_CLOSE(trained(Cpu({.devices = 2, .memory_order = {.order = reversed}}), false), want);
+}
+
+TEST_CASE("a step is planned for a thousand devices and a billion rows, with no copy of the table", "[embedding]") {
+  using Planned = dt::TensorWithLayout<dt::DryRun>;
+  constexpr std::int64_t rows = std::int64_t{1} << 30U;
+  constexpr std::int64_t batch = 65536;
+  constexpr std::int64_t row_bytes = 64 * sizeof(float);
+  const dt::Runtime<dt::DryRun> cluster({.devices = 1024});
+  const dt::Mesh mesh("x=1024");
+  const dt::EmbeddingTable table(dt::zeros(cluster, {rows, 64}, dt::Layout(mesh, "x,-")), dt::Adam{}, 0);
+  const auto step = [&](const Planned& ids) { table.update(table.gradient(ids, table.lookup(ids)), 0.1); };
+  const dt::Report report = dt::explain(step, dt::zeros(cluster, {batch}, DType::i64, dt::Layout(mesh, "x")));
+  CHECK(report.is_upper_bound);
+  CHECK(report.bytes_moved == batch * (12 + 2 * (8 + row_bytes)));
+  CHECK(report.devices[0].peak_bytes < 3 * (rows / 1024 + 1024) * row_bytes);
+}
+
 TEST_CASE("tables that differ only in their rule share no plan", "[embedding]") {
   const Cpu cpu({.devices = 2});
   const Tensor ones = dt::ones(cpu, {2, 1}, dt::Layout(pair_mesh, "x,-"));

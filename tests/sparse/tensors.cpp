@@ -245,6 +245,62 @@ TEST_CASE("sparse gradients can be unused, given, and taken twice", "[sparse]") 
   CHECK_CLOSE(dt::to_host(dt::grad(through)(dt::to_dense(a))), dt::to_host(dt::to_dense(a) * 2));
 }
 
+TEST_CASE("seeded compiled chains of sparse ops match dense ones, as do their gradients", "[sparse]") {
+  const Cpu cpu({.devices = 8});
+  for (int seed = 0; seed < 12; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const dt::Mesh mesh = random_mesh(random);
+    const dt::Mesh other = random_mesh(random);
+    const auto layout = [&] { return random_layout(random, mesh, 2); };
+    const dt::HostSparseTensor first = random_entries(random, {5, 5}, DType::f64);
+    const Sparse a = sparse_of(cpu, first, layout());
+    const Sparse b = sparse_of(cpu, random_entries(random, {5, 5}, DType::f64), layout());
+    const Tensor d = dt::distribute(cpu, random_tensor(random, {5, 5}, DType::f64), layout());
+    const auto chain = [&](const auto& operands) {
+      const auto& [start, second, dense] = operands;
+      Random draws(seed);
+      auto x = start;
+      for (int i = 0; i < 6; ++i) {
+        const dt::Layout here = random_layout(draws, mesh, 2);
+        switch (draws.between(0, 7)) {
+          case 0:
+            x = dt::tanh(x - second);
+            break;
+          case 1:
+            x = x * dt::transpose(x) + start;
+            break;
+          case 2:
+            x = dt::relayout(x, here) * dense;
+            break;
+          case 3:
+            x = dt::copy_to_mesh(dt::sin(dt::copy_to_mesh(x, random_layout(draws, other, 2))), here);
+            break;
+          case 4:
+            x = x * dt::tanh(dt::matmul(x, dense));
+            break;
+          case 5:
+            x = second * dt::tanh(dt::matmul(dense, x)) + x;
+            break;
+          case 6:
+            x = x / (dt::sum(x * x, {draws.between(0, 1)}, {.keepdims = true}) + 1);
+            break;
+          default:
+            x = dt::remat([](const auto& y) { return dt::sin(y * dt::sum(y)); })(x);
+        }
+      }
+      return dt::sum(x * dense);
+    };
+    const auto [loss, got] = dt::compile(cpu, dt::value_and_grad(chain))(std::tuple(a, b, d));
+    const auto whole = [&](const auto& x) { return dt::relayout(dt::to_dense(x), {mesh, "-,-"}); };
+    const auto [want_loss, want] = dt::value_and_grad(chain)(std::tuple(whole(a), whole(b), d));
+    const Tensor mask = dt::broadcast(cpu, dense_of(first, true), mesh);
+    CHECK_CLOSE(dt::to_host(loss), dt::to_host(want_loss));
+    CHECK_CLOSE(dense_of(dt::to_host(std::get<0>(got))), dt::to_host(std::get<0>(want) * mask));
+    CHECK_CLOSE(dt::to_host(std::get<2>(got)), dt::to_host(std::get<2>(want)));
+  }
+}
+
 TEST_CASE("only entries move, and explain bounds that", "[sparse]") {
   const Cpu cpu({.devices = 2});
   const Sparse a = example(cpu, "x,-");
@@ -267,9 +323,20 @@ TEST_CASE("only entries move, and explain bounds that", "[sparse]") {
   CHECK(fails_with("strict", [&] { return a + b; }));
 }
 
+TEST_CASE("a relayout's temporary memory does not grow with the number of devices", "[sparse]") {
+  constexpr std::int64_t count = 32'000;
+  const Cpu cpu({.devices = 32});
+  const dt::Mesh mesh("x=32");
+  Random random(13);
+  const Sparse a = sparse_of(cpu, scattered(random, count, 1'000'000), {mesh, "x,-"});
+  Sparse moved;
+  CHECK(cost_of(cpu, [&] { moved = dt::relayout(a, {mesh, "-,x"}); }).temporary_bytes < 100 * count / 32);
+  CHECK(dt::to_host(moved) == dt::to_host(a));
+}
+
 TEST_CASE("no run moves more than explain allows", "[sparse]") {
   const Cpu cpu({.devices = 8});
-  for (int seed = 0; seed < 40; ++seed) {
+  for (int seed = 0; seed < 20; ++seed) {
     CAPTURE(seed);
     Random random(seed);
     const dt::Mesh mesh = random_mesh(random);

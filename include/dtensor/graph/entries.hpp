@@ -83,8 +83,25 @@ Pending positions_where(Workbench& bench, const Formula& condition, std::int64_t
                         std::function<Entries(const Array&)> finish);
 /// The entries for which `condition` holds.
 Pending filter(Workbench& bench, const Entries& entries, const Formula& condition);
-/// The entries of `shard` that lie in `box`, cut to it along the dense dimensions.
-Pending crop(Workbench& bench, const Shard& shard, const Box& box);
+
+/// A shard's entries, grouped by the blocks of another split in one pass, however many blocks there are.
+class GroupedEntries {
+ public:
+  /// The blocks have the shape `block`. The shard's box is not empty.
+  GroupedEntries(Workbench& bench, const Shard& shard, Shape block);
+
+  /// For each block that the shard overlaps, the entries in it and all before it. None if there is only one.
+  [[nodiscard]] const Array& ends() const { return ends_; }
+  /// A view of the entries in `box`, which is the shard's part of one block, given the numbers in `ends()`.
+  [[nodiscard]] Entries within(const Box& box, std::span<const std::int64_t> ends) const;
+
+ private:
+  Shard shard_;
+  Shape block_;
+  /// Along each indexed dimension, how many blocks the shard overlaps.
+  Shape counts_;
+  Array ends_;
+};
 
 /// The position of each of `keys` in `sorted`, or -1.
 Array locate(Workbench& bench, const Array& keys, const Array& sorted);

@@ -91,26 +91,43 @@ DTENSOR_INLINE Pending filter(Workbench& bench, const Entries& entries, const Fo
   });
 }
 
-DTENSOR_INLINE Pending crop(Workbench& bench, const Shard& shard, const Box& box) {
-  Entries entries{shard.keys, shard.values};
-  const Shape extents = shard.indexed();
-  std::optional<Formula> inside;
-  for (int dim = 0; dim < box.rank(); ++dim) {
-    if (box[dim] == shard.box[dim]) continue;
-    if (dim >= shard.sparse_rank) {
-      const std::int64_t first = shard.box[dim].start;
-      entries.values = entries.values.part(box[dim].start - first, box[dim].stop - first, dim - shard.sparse_rank + 1);
-      continue;
-    }
-    // Bounds on the key's low part need one division at most.
-    const std::int64_t stride = row_major_strides(extents)[dim];
-    const Formula low =
-        dim == 0 ? shard.keys : bench.indices(Formula(shard.keys) % (stride * extents[dim]), shard.keys.length());
-    const Formula here = (box[dim].start * stride <= low) & (low < box[dim].stop * stride);
-    if (inside && !inside->has_room()) inside = Formula(bench.indices(*inside, shard.keys.length())).equals(1);
-    inside = inside ? *inside & here : here;
+DTENSOR_INLINE GroupedEntries::GroupedEntries(Workbench& bench, const Shard& shard, Shape block)
+    : shard_(shard), block_(std::move(block)) {
+  const std::int64_t length = shard.keys.length();
+  Formula number = 0;
+  for (int dim = 0; dim < shard.sparse_rank; ++dim) {
+    const std::int64_t first = shard.box[dim].start / block_[dim];
+    counts_.push_back(ceil_divide(shard.box[dim].stop, block_[dim]) - first);
+    if (counts_[dim] == 1) continue;
+    if (!number.has_room()) number = bench.indices(number, length);
+    number = number * counts_[dim] + (coordinate_of(shard.keys, shard.indexed(), dim) / block_[dim] - first);
   }
-  return inside ? filter(bench, entries, *inside) : entries;
+  if (counts_.elements() == 1 || length == 0) return;
+
+  const Array numbers = bench.indices(number, length);
+  const Array sizes = bench.allocate(DType::i64, {counts_.elements()});
+  bench.scatter(bench.indices(1, 1).strided({length}, {0}), numbers, sizes, backend::Scatter::Mode::sum);
+  ends_ = running_sum(bench, sizes);
+  if (counts_.elements() == counts_[0]) return;  // The keys are in that order already.
+  const Array order = sorted_keys(bench, numbers).second;
+  shard_.keys = bench.gather(shard.keys, order);
+  shard_.values = bench.gather(shard.values, order);
+}
+
+DTENSOR_INLINE Entries GroupedEntries::within(const Box& box, std::span<const std::int64_t> ends) const {
+  Entries entries{shard_.keys, shard_.values};
+  std::int64_t number = 0;
+  for (int dim = 0; dim < box.rank(); ++dim) {
+    const std::int64_t first = shard_.box[dim].start;
+    if (dim < shard_.sparse_rank) {
+      number = number * counts_[dim] + box[dim].start / block_[dim] - first / block_[dim];
+    } else {
+      entries.values = entries.values.part(box[dim].start - first, box[dim].stop - first, dim - shard_.sparse_rank + 1);
+    }
+  }
+  if (ends.empty()) return entries;
+  const std::int64_t start = number == 0 ? 0 : ends[number - 1];
+  return {entries.keys.part(start, ends[number]), entries.values.part(start, ends[number])};
 }
 
 DTENSOR_INLINE Array joined(Workbench& bench, const Array& first, const Array& second) {

@@ -22,7 +22,7 @@ class SparseTransfer {
     }
     std::vector<Entries> received;
     for (const SparseRoute::Delivery& delivery : route_.deliveries) {
-      Entries entries = arrange(delivery);
+      Entries entries = arrange(delivery, sources);
       if (delivery.target.buffer >= 0) received.push_back(std::move(entries));
     }
     if (!route_.listeners.empty() || !shipments_[0].empty()) batch_.exchange(shipments_, stage_.rendezvous);
@@ -51,15 +51,26 @@ class SparseTransfer {
   }
 
   void crop_parcels(std::span<const Entries> sources) {
-    std::vector<Pending> cropped(route_.parcels.size());
-    for (std::size_t i = 0; i < cropped.size(); ++i) {
-      const SparseRoute::End& source = route_.parcels[i].source;
-      if (source.buffer < 0) continue;
-      const Shard shard{sources[source.buffer], from_.tiling.shape, source.box, from_.sparse_rank};
-      cropped[i] = crop(batch_.bench(route_.source_holders[source.buffer]), shard, route_.parcels[i].box);
+    const Shape block = route_.deliveries[0].target.box.shape();  // The first block is never cut short.
+    std::map<int, GroupedEntries> groups;
+    for (const SparseRoute::Parcel& parcel : route_.parcels) {
+      const int buffer = parcel.source.buffer;
+      if (buffer < 0 || groups.contains(buffer)) continue;
+      const Shard shard{sources[buffer], from_.tiling.shape, parcel.source.box, from_.sparse_rank};
+      groups.try_emplace(buffer, batch_.bench(route_.source_holders[buffer]), shard, block);
     }
-    parcels_ = batch_.finish(cropped);
-    for (const Entries& parcel : parcels_) counts_.push_back(parcel.keys.shape().empty() ? 0 : parcel.keys.length());
+    batch_.flush();
+    std::map<int, std::vector<std::int64_t>> ends;
+    for (const auto& [buffer, group] : groups) {
+      if (!group.ends().buffer) continue;
+      ends[buffer].resize(group.ends().length());
+      batch_.read(group.ends(), std::as_writable_bytes(std::span(ends[buffer])));
+    }
+    for (const SparseRoute::Parcel& parcel : route_.parcels) {
+      const int buffer = parcel.source.buffer;
+      parcels_.push_back(buffer < 0 ? Entries{} : groups.at(buffer).within(parcel.box, ends[buffer]));
+      counts_.push_back(buffer < 0 ? 0 : parcels_.back().keys.length());
+    }
   }
 
   /// All the counts go to all processes, so that they agree on the bytes moved too.
@@ -90,7 +101,7 @@ class SparseTransfer {
   }
 
   /// Makes room for a delivery's parcels, one after another, and notes the shipments that fill it.
-  Entries arrange(const SparseRoute::Delivery& delivery) {
+  Entries arrange(const SparseRoute::Delivery& delivery, std::span<const Entries> sources) {
     const SparseRoute::End& target = delivery.target;
     std::int64_t total = 0;
     bool has_gaps = false;
@@ -98,8 +109,11 @@ class SparseTransfer {
       total += counts_[parcel];
       has_gaps = has_gaps || values_shape(route_.parcels[parcel].box, 1) != values_shape(target.box, 1);
     }
-    if (delivery.parcels.size() == 1 && route_.parcels[delivery.parcels[0]].source.device == target.device) {
-      return parcels_[delivery.parcels[0]];
+    if (delivery.parcels.size() == 1 && target.buffer >= 0) {
+      // Part of a shard is copied, so that it never keeps the rest alive.
+      const SparseRoute::End& source = route_.parcels[delivery.parcels[0]].source;
+      const bool stays = source.device == target.device && total == sources[source.buffer].keys.length();
+      if (stays) return parcels_[delivery.parcels[0]];
     }
     const DType dtype = from_.stored_dtype();
     Entries room{remote(target.device, DType::i64, {total}),

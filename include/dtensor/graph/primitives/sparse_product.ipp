@@ -121,7 +121,7 @@ struct SparseProduct final : SparsePrimitive {
       multiply_entries(bench, kernel, operands[0], operands[1].values, result.values);
       return {};
     }
-    const Entries matrix = operands[0];
+    const Entries& matrix = operands[0];
     const Array rows = bench.indices(Formula(matrix.keys) / kernel.width, matrix.keys.length());
     const Runs runs(bench, rows);
     const auto finish = [&bench, kernel, matrix, rows, runs, dense = operands[1].values](std::int64_t count) {
