@@ -229,6 +229,15 @@ TEST_CASE_METHOD(Grid, "pooling gives PyTorch's values", "[convolution]") {
               tensor_of({3, 3}, {3.75, 3.166667, 3.5, 4.833333, 5.555555, 6, 2.5, 4.333333, 6}));
 }
 
+TEST_CASE_METHOD(Grid, "a convolution of integers is exact", "[convolution]") {
+  const std::string layout = GENERATE("-,-,-,-", "-,-,x,y", "-,y,-,x");
+  constexpr double large = 0x1p40;
+  const Tensor x = place(counting({1, 2, 2, 3}, DType::i32), layout);
+  const Tensor weights = place(integers({1, 2, 1, 2}, {large, 0, 1, -2}));
+  CHECK(dt::to_host(dt::conv2d(x, weights, place(integers({1}, {8})))) ==
+        integers({1, 1, 2, 2}, {0, large - 1, 3 * large - 3, 4 * large - 4}));
+}
+
 TEST_CASE_METHOD(Grid, "windows that do not fit are refused", "[convolution]") {
   const Tensor x = draw({1, 1, 4, 4});
   CHECK_THROWS_WITH(dt::conv2d(x, draw({1, 1, 5, 1})), mentions("spans 5"));

@@ -16,7 +16,7 @@ struct Conv2dOptions {
 };
 
 /// The cross-correlation of `x` with `weights` [outputs, channels / groups, height, width], plus `bias` [outputs].
-/// Throws Error for other shapes, operands that are not floats, steps under 1, or a window that does not fit.
+/// Throws Error for other shapes, steps under 1, or a window that does not fit.
 template <Backend B>
 TensorWithLayout<B> conv2d(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weights,
                            const TensorWithLayout<B>& bias, const Conv2dOptions& options = {}, detail::Site site = {}) {

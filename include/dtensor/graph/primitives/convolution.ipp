@@ -53,6 +53,7 @@ struct Convolve final : Composite {
   }
 
   [[nodiscard]] std::optional<backend::Kernel> kernel(const Call& /*call*/) const override {
+    if (!is_float(type.dtype)) return std::nullopt;
     const auto& [rows, columns] = sliding;
     return backend::Convolution{
         role, {rows.stride, columns.stride}, {rows.dilation, columns.dilation}, {rows.before, columns.before}};
@@ -168,7 +169,6 @@ DTENSOR_INLINE Value conv2d(Value x, Value weights, Value bias, const Stepping& 
   require_convolution_shapes(image, filter, bias, groups);
   const auto sliding = Sliding::over(image, {filter[2], filter[3]}, stepping);
   const DType dtype = common_dtype(bias ? Values{x, weights, bias} : Values{x, weights});
-  if (!is_float(dtype)) throw Error("the operands are {}, but must be floats. Convert them with astype.", dtype);
 
   // With a bias, 16-bit floats go through f32 so that they round once.
   const DType summed = bias ? widened(dtype) : dtype;
