@@ -27,6 +27,14 @@ double cost_of(ScalarOp op) {
 /// The padding keeps slots from sharing cache sets.
 Index slot_bytes(Index block) { return block * 8 + 192; }
 
+/// With this many instructions, memory would lie idle for most of each block.
+constexpr std::size_t long_formula = 8;
+
+/// Starts to fetch the block that follows, which is most likely the next.
+void fetch_after(const std::byte* block, Index bytes) {
+  for (Index at = bytes; at < 2 * bytes; at += 64) __builtin_prefetch(block + at, 0, 2);
+}
+
 void write_ramp(const Ramp& ramp, Index first, Index rows, Index columns, Index* out) {
   for (Index r = 0; r < rows; ++r) {
     const Index start = first + r * ramp.row_step;
@@ -253,6 +261,7 @@ void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* ou
   using Kind = Formula::Instruction::Kind;
   const auto [row, column, rows, columns] = block;
   const std::vector<int>& results = formula_.results_;
+  const bool fetches_ahead = formula_.varying_.size() >= long_formula;
   for (const int value : formula_.varying_) {
     const Formula::Instruction& instruction = formula_.instructions_[value];
     std::byte*& place = values_[value] = slot_of(instruction);
@@ -261,6 +270,7 @@ void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* ou
       // An input that is also a result could be overwritten before it is stored.
       if (tile.is_dense(rows, columns) && !instruction.is_result) {
         place = tile.data;
+        if (fetches_ahead) fetch_after(place, rows * columns * size_of(instruction.dtype));
       } else {
         formula_.loops_->copy[instruction.dtype](rows, columns, tile, {place, columns, 1});
       }

@@ -147,6 +147,9 @@ void for_each_visible_tile(const Head& head, Interval queries, Index lanes, cons
   }
 }
 
+/// As much of a head as is worth fetching ahead. A longer one has so much work that waiting for the rest costs little.
+Matrix leading_rows(const Matrix& matrix) { return matrix.row_range({0, std::min(matrix.rows, 2 * tile_size)}); }
+
 /// A widened copy of `from`, whose rows are padded with zeros to whole vectors.
 class Padded : public Temporary {
  public:
@@ -189,7 +192,7 @@ void attend_few(const Multiplier& multiplier, const Head& head, const Matrix& ou
 
 template <class T>
 void attend_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Matrix& output,
-                 const Matrix& logsumexp) {
+                 const Matrix& logsumexp, Upcoming& upcoming) {
   const SoftmaxSteps<T>& steps = softmax_steps<T>(multiplier);
   const Padded q(multiplier, head.q.row_range(queries).transposed());
   const Temporary tile(dtype_of<T>, tile_size, q.columns);
@@ -201,15 +204,16 @@ void attend_tile(const Multiplier& multiplier, const Head& head, Interval querie
   T factors[tile_size];
   std::fill_n(maxima, tile_size, minus_infinity<T>);
 
+  const Multiplier::Options setting{.upcoming = &upcoming};
+  const Multiplier::Options adding{.add = true, .upcoming = &upcoming};
   const auto add_tile = [&](Interval keys, Interval seeing, Interval columns) {
     const Matrix scores = tile.block({0, keys.size()}, columns);
     const Matrix changed = sums.row_range({columns.start, sums.rows});
-    multiplier.multiply(head.k.row_range(keys), q.column_range(columns), scores, {});
+    multiplier.multiply(head.k.row_range(keys), q.column_range(columns), scores, setting);
     hide<T>(head, keys, seeing, scores);
     steps.exponentiate_columns(scores, maxima + columns.start, totals + columns.start, factors);
     if (keys.start > 0) steps.scale_rows(changed, factors, 1);
-    multiplier.multiply(scores.column_range({0, seeing.size()}).transposed(), head.v.row_range(keys), changed,
-                        {.add = true});
+    multiplier.multiply(scores.column_range({0, seeing.size()}).transposed(), head.v.row_range(keys), changed, adding);
   };
   for_each_visible_tile(head, queries, multiplier.routines().lanes, add_tile);
 
@@ -232,7 +236,8 @@ struct Backward {
 };
 
 template <class T>
-void differentiate_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Backward& backward) {
+void differentiate_tile(const Multiplier& multiplier, const Head& head, Interval queries, const Backward& backward,
+                        Upcoming& upcoming) {
   const SoftmaxSteps<T>& steps = softmax_steps<T>(multiplier);
   const Temporary q_rows(multiplier, head.q.row_range(queries));
   scale_by<T>(multiplier, q_rows, head.scale);
@@ -248,21 +253,22 @@ void differentiate_tile(const Multiplier& multiplier, const Head& head, Interval
   const Temporary q_sums(dtype_of<T>, q_rows.rows, q_rows.columns);
   clear(q_sums);
 
+  const Multiplier::Options setting{.upcoming = &upcoming};
+  const Multiplier::Options adding{.add = true, .upcoming = &upcoming};
   const auto add_tile = [&](Interval keys, Interval seeing, Interval columns) {
     const Matrix weights = weight_tile.block({0, keys.size()}, columns);
     const Matrix slopes = slope_tile.block({0, keys.size()}, columns);
-    multiplier.multiply(head.k.row_range(keys), q.column_range(columns), weights, {});
+    multiplier.multiply(head.k.row_range(keys), q.column_range(columns), weights, setting);
     hide<T>(head, keys, seeing, weights);
-    multiplier.multiply(head.v.row_range(keys), gradient.column_range(columns), slopes, {});
+    multiplier.multiply(head.v.row_range(keys), gradient.column_range(columns), slopes, setting);
     steps.differentiate_columns(weights, slopes, row_of<T>(logsumexp) + columns.start, means + columns.start);
     const Interval unpadded{0, seeing.size()};
     const Interval rows{columns.start, queries.size()};
     multiplier.multiply(weights.column_range(unpadded), gradient_rows.row_range(rows), backward.v_sums.row_range(keys),
-                        {.add = true});
-    multiplier.multiply(slopes.column_range(unpadded), q_rows.row_range(rows), backward.k_sums.row_range(keys),
-                        {.add = true});
+                        adding);
+    multiplier.multiply(slopes.column_range(unpadded), q_rows.row_range(rows), backward.k_sums.row_range(keys), adding);
     multiplier.multiply(slopes.column_range(unpadded).transposed(), head.k.row_range(keys), q_sums.row_range(rows),
-                        {.add = true});
+                        adding);
   };
   for_each_visible_tile(head, queries, multiplier.routines().lanes, add_tile);
   scale_by<T>(multiplier, q_sums, head.scale);
@@ -299,20 +305,32 @@ class Forward final : public AttentionOperation {
   void run(const Frame& frame, const Context& context) const override {
     const Heads heads(kernel_, task_, frame);
     const Pieces tiles{queries(), tile_size};
-    for_each_range(context, heads.count() * tiles.count(), cost_of(tiles[0].size(), heads.keys_seen()),
-                   [&](Interval items) {
-                     for (Index item = items.start; item < items.stop; ++item) {
-                       const Index head = item / tiles.count();
-                       const Matrix output = heads.of_queries(task_.outputs[0], head);
-                       const Matrix logsumexp = heads.of_queries(task_.outputs[1], head);
-                       if (queries() <= skinny_rows) {
-                         attend_few<T>(multiplier_, heads[head], output, logsumexp);
-                       } else {  // The last queries see the most keys, so they go first.
-                         attend_tile<T>(multiplier_, heads[head], tiles[tiles.count() - 1 - item % tiles.count()],
-                                        output, logsumexp);
-                       }
-                     }
-                   });
+    const auto run_items = [&](Interval items) {
+      for (Index item = items.start; item < items.stop; ++item) {
+        // The last queries see the most keys, so they go first.
+        run_tile(heads, item / tiles.count(), tiles[tiles.count() - 1 - item % tiles.count()]);
+      }
+    };
+    for_each_range(context, heads.count() * tiles.count(), cost_of(tiles[0].size(), heads.keys_seen()), run_items);
+  }
+
+ private:
+  void run_tile(const Heads& heads, Index index, Interval tile) const {
+    const Head head = heads[index];
+    const Matrix output = heads.of_queries(task_.outputs[0], index);
+    const Matrix logsumexp = heads.of_queries(task_.outputs[1], index);
+    if (queries() <= skinny_rows) return attend_few<T>(multiplier_, head, output, logsumexp);
+    Upcoming upcoming;
+    upcoming.add(output.row_range(tile));
+    if (tile.start > 0) upcoming.add(head.q.row_range({tile.start - tile_size, tile.start}));
+    // The two tiles that end a head share the fetching of the next.
+    if (tile.start <= tile_size && index + 1 < heads.count()) {
+      const Head next = heads[index + 1];
+      if (tile.start == 0) upcoming.add(next.q.row_range({(queries() - 1) / tile_size * tile_size, queries()}));
+      if (tile.stop == queries() || tile.start > 0) upcoming.add(leading_rows(next.k));
+      if (tile.start == 0) upcoming.add(leading_rows(next.v));
+    }
+    attend_tile<T>(multiplier_, head, tile, output, logsumexp, upcoming);
   }
 };
 
@@ -349,8 +367,16 @@ class Gradient final : public AttentionOperation {
                             heads.of_queries(task_.outputs[0], index),
                             k_sums,
                             v_sums};
+    Upcoming upcoming;
+    upcoming.add(leading_rows(backward.q_gradient));
+    for (const int i : {1, 2}) upcoming.add(leading_rows(heads.of_keys(task_.outputs[i], index)));
+    if (index + 1 < heads.count()) {
+      const Head next = heads[index + 1];
+      for (const Matrix& matrix : {next.k, next.v, next.q}) upcoming.add(leading_rows(matrix));
+      for (const int i : {0, 2}) upcoming.add(leading_rows(heads.of_queries(saved[i], index + 1)));
+    }
     const Pieces tiles{queries(), tile_size};
-    for (Index t = 0; t < tiles.count(); ++t) differentiate_tile<T>(multiplier_, head, tiles[t], backward);
+    for (Index t = 0; t < tiles.count(); ++t) differentiate_tile<T>(multiplier_, head, tiles[t], backward, upcoming);
     multiplier_.copy(k_sums, heads.of_keys(task_.outputs[1], index));
     multiplier_.copy(v_sums, heads.of_keys(task_.outputs[2], index));
   }

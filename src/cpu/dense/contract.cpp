@@ -196,7 +196,7 @@ class Products final : public Operation {
     const Index columns = b().columns;
     const bool reads_a_in_place = a().dtype == DType::f32 && a().column_stride == 1;
     const Index widest =
-        Multiplier::is_skinny(a(), b()) ? skinny_columns() : Multiplier::block_columns * (reads_a_in_place ? 1 : 2);
+        Multiplier::is_skinny(a(), b()) ? skinny_columns() : Multiplier::block_columns * (reads_a_in_place ? 1 : 4);
     Index down = detail::ceil_divide(rows, Multiplier::block_rows);
     Index across = detail::ceil_divide(columns, widest);
     for (;;) {
@@ -242,13 +242,20 @@ class Products final : public Operation {
     std::optional<Temporary> room;
     const Matrix product =
         in_place_ ? matrices[first_result].block(rows, columns) : room.emplace(dtype_, rows.size(), columns.size());
+    Upcoming upcoming;
     const auto finish_block = [&](Interval down, Interval across) {
       finish(*runner, product.block(down, across), matrices, rows.start + down.start, columns.start + across.start);
+      upcoming.clear();
+      const Interval next{down.stop, std::min(down.stop + down.size(), rows.size())};
+      for (const Matrix& matrix : std::span(matrices).subspan(first_result + (in_place_ ? 1 : 0))) {
+        upcoming.add(matrix.block(rows, columns).block(next, across));
+      }
     };
     const Multiplier::Finished finished = finish_block;
     packed.first_column = columns.start;
-    multiplier_.multiply(matrices[0].row_range(rows), matrices[1].column_range(columns), product,
-                         {.packed_b = packed, .finished = runner != nullptr ? &finished : nullptr});
+    multiplier_.multiply(
+        matrices[0].row_range(rows), matrices[1].column_range(columns), product,
+        {.packed_b = packed, .finished = runner != nullptr ? &finished : nullptr, .upcoming = &upcoming});
   }
 
   void run_in_tiles(const Matrices& matrices, const Frame& frame, const Context& context) const {

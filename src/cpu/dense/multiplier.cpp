@@ -200,6 +200,7 @@ void Multiplier::multiply_block(PanelLoop loop, const Matrix& a, const Panels& b
   const Index next_step = std::min(most_next_step, detail::ceil_divide(row_bytes * register_rows, c.rows));
   for (Index j = 0; j < columns.count(); ++j) {
     Panels resident{b.data + j * resident_panels * b.panel_stride, b.row_stride, b.panel_stride};
+    resident.upcoming = b.upcoming;
     const auto* const following = reinterpret_cast<const std::byte*>(resident.data + resident_panels * b.panel_stride);
     for (Index i = 0; i < rows.count(); ++i) {
       if (b.next != nullptr) {
@@ -229,8 +230,9 @@ void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix&
       };
       const Finished finished = report;
       std::optional<Scratch> room;
-      const Panels right = by_pairs ? pairs_of(b.block(depth[d], columns[j]), room)
-                                    : panels_of(b, depth[d], columns[j], options.packed_b, room);
+      Panels right = by_pairs ? pairs_of(b.block(depth[d], columns[j]), room)
+                              : panels_of(b, depth[d], columns[j], options.packed_b, room);
+      right.upcoming = options.upcoming;
       multiply_block(by_pairs ? routines_.multiply_pairs : routines_.multiply_panels, left, right,
                      c.column_range(columns[j]), options.add || d > 0, reports ? &finished : nullptr);
     }

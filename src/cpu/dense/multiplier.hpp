@@ -33,6 +33,7 @@ class Multiplier {
     /// `b` as `pack` wrote it, if that is at hand.
     Packed packed_b{};
     const Finished* finished = nullptr;
+    Upcoming* upcoming = nullptr;
   };
 
   explicit Multiplier(const Loops& loops);

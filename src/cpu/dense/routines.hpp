@@ -3,7 +3,7 @@
 // They see only the fields of their arguments: a member function compiled for one instruction set could be the copy
 // that the linker keeps for all.
 #pragma once
-#include "cpu/dense/matrix.hpp"
+#include "cpu/dense/upcoming.hpp"
 
 namespace dtensor::cpu::dense {
 
@@ -21,6 +21,8 @@ struct Panels {
   /// `next_step` bytes for each step along the depth. Each block of `register_rows` goes on where the last one stopped.
   const std::byte* next = nullptr;
   Index next_step = 0;
+  /// What else to fetch meanwhile, if anything.
+  Upcoming* upcoming = nullptr;
 };
 
 /// The most bytes that are fetched ahead for each step along the depth.

@@ -254,21 +254,31 @@ DTENSOR_SIMD V gelu(V x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-/// (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2.
+/// 2 / (1 + tanh(√(2/π) (x + 0.044715 x³))), which is 1 + exp(-2 times that argument).
 template <class V>
-DTENSOR_SIMD V gelu_tanh_gate(V x) {
-  return sigmoid(x * multiply_add(x * x, splat<V>(1.5957691216057308 * 0.044715), splat<V>(1.5957691216057308)));
+DTENSOR_SIMD V gelu_tanh_divisor(V x) {
+  constexpr bool single = FloatTraits<V>::single;
+  constexpr double gain = -1.5957691216057308 * (single ? 1.4426950408889634 : 1);
+  const V exponent = x * multiply_add(x * x, splat<V>(gain * 0.044715), splat<V>(gain));
+  if constexpr (!single) return exp(exponent) + 1;
+  // Beside 1, a power of two needs no care for subnormals, which halves the work. 2^128 comes out as infinity.
+  constexpr double series[] = {1, 0.693147182, 0.240226507, 0.0555041087, 0.00961812911, 0.00133335581, 0.000154035304};
+  const V bounded = clamp(exponent, -30, 128);
+  const V shifted = bounded + FloatTraits<V>::rounder;
+  const V fraction = polynomial<7>(bounded - (shifted - FloatTraits<V>::rounder), series);
+  const auto whole = bits_as<UnsignedOf<V>>(shifted) << FloatTraits<V>::fraction_bits;
+  return bits_as<V>(bits_as<UnsignedOf<V>>(fraction) + whole) + 1;
 }
 
 template <class V>
 DTENSOR_SIMD V gelu_tanh(V x) {
-  return x * gelu_tanh_gate(x);
+  return x / gelu_tanh_divisor(x);
 }
 
 template <class V>
 DTENSOR_SIMD V gelu_tanh_slope(V x) {
   x = clamp(x, -40, 40);
-  const V gate = gelu_tanh_gate(x);
+  const V gate = 1 / gelu_tanh_divisor(x);
   const V inner = multiply_add(x * x, splat<V>(1.5957691216057308 * 3 * 0.044715), splat<V>(1.5957691216057308));
   return multiply_add(x * inner, gate * (1 - gate), gate);
 }

@@ -116,6 +116,16 @@ void multiply_ragged(const RegisterBlock& block, Index rows, Index columns) {
   }
 }
 
+/// Takes whole rows off the queue, until it has asked for about `lines`.
+void fetch_some(dense::Upcoming& upcoming, Index lines) {
+  while (lines > 0 && upcoming.first < upcoming.end) {
+    dense::Upcoming::Rows& rows = upcoming.queue[upcoming.first];
+    for (Index at = 0; at < rows.length; at += cache_line, --lines) __builtin_prefetch(rows.data + at, 0, 2);
+    rows.data += rows.stride;
+    if (--rows.count == 0) ++upcoming.first;
+  }
+}
+
 template <class Products>
 void multiply_blocks(const Matrix& a, const dense::Panels& b, const Matrix& c, bool add) {
   const Index panels = (c.columns + panel_width - 1) / panel_width;
@@ -129,6 +139,7 @@ void multiply_blocks(const Matrix& a, const dense::Panels& b, const Matrix& c, b
     block.a = reinterpret_cast<const float*>(a.data) + row * a.row_stride;
     for (Index panel = 0; panel < panels; ++panel) {
       const Index columns = least(panel_width, c.columns - panel * panel_width);
+      if (b.upcoming != nullptr) fetch_some(*b.upcoming, least(a.columns / 2, 48));
       block.b = b.data + panel * b.panel_stride;
       block.next_a = block.a + (rows + 2 * least(panel, register_rows / 2 - 1)) * a.row_stride;
       block.next_b = next_b + panel * b.panel_stride * Index{sizeof(float)};
