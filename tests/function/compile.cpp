@@ -163,6 +163,15 @@ TEST_CASE_METHOD(Devices, "layouts flow forwards from arguments, and backwards f
   CHECK(cpu.stats().bytes_moved == 0);
 }
 
+TEST_CASE_METHOD(Devices, "a layout that is wanted of picked rows does not gather their table") {
+  const Tensor table = count({2, 64, 8}, "x,-,-");
+  const Tensor rows = dt::zeros(cpu, {2, 96, 1}, DType::i64, on("x,-,-"));
+  const auto pick = [&](const Tensor& from, const Tensor& at) {
+    return dt::relayout(dt::take_along_axis(from, dt::broadcast_to(at, {2, 96, 8}), 1), on("-,x,-"));
+  };
+  CHECK(dt::explain(pick, table, rows).bytes_moved == bytes_moved_by([&] { pick(table, rows); }));
+}
+
 TEST_CASE_METHOD(Devices, "requested output layouts may be partial, on another mesh, or left open") {
   const auto body = [](const Tensor& x) { return Tensors{dt::sum(x), x, x + 1.0}; };
   const auto f = dt::compile(cpu, body, {.output_layouts = {on(";partial=x"), dt::Layout(other, "z"), std::nullopt}});

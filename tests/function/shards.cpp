@@ -345,6 +345,20 @@ TEST_CASE_METHOD(Devices, "the halves of a split function compose to it, and eac
   }
 }
 
+TEST_CASE_METHOD(Devices, "a split passes each used result of an op with two, and the argument of an empty function") {
+  const Tensor x = vector({3, 9, 1, 7});
+  const auto f = dt::compile(cpu, [](const Tensor& a) {
+    const auto [values, indices] = dt::top_k(a, 2);
+    return dt::name(values, "best") * indices;
+  });
+  const auto [first, second] = dt::split_function(f, {"best"}, x);
+  CHECK(first(x).size() == 2);
+  CHECK(numbers(second(first(x))) == Numbers{9, 21});
+
+  const auto halves = dt::split_function(dt::compile(cpu, [](const Tensor& a) { return a; }), {}, x);
+  CHECK(numbers(halves.second(halves.first(x))) == numbers(x));
+}
+
 TEST_CASE_METHOD(Devices, "a split function keeps its variables, kernels and folded values") {
   const Variable total(count({4}, "x"));
   const auto f = dt::compile(cpu, [&](const Tensor& shape, const Variable& last) {

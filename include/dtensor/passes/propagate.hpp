@@ -183,12 +183,14 @@ class Propagator {
     const Tiling* wanted = values_[graph_.node(id).first_result].hint.get();
     if (wanted == nullptr || operands.empty()) return;
     const ShardingRule& rule = rule_of(id);
+    // Indices that went ahead to the wanted layout would drag their table after them.
+    const bool first_passes = passes_through(rule.operands[0], rule.results[0]);
     Split split{Assignment(rule.factors.size(), {}), rule.linear ? wanted->partial : 0};
     adopt_axes(rule.results[0], *wanted, split);
     const bool joins_a_sum = rule.linear && (operands.size() > 1 || values_[graph_.node(id).first_result].joins_a_sum);
     for (std::size_t i = 0; i < operands.size(); ++i) {
       values_[operands[i]].joins_a_sum = joins_a_sum;
-      if (passes_through(rule.operands[i], rule.results[0])) {
+      if (first_passes && passes_through(rule.operands[i], rule.results[0])) {
         hint(operands[i], operand_tiling(rule, rule.operands[i], split, wanted->mesh));
       }
     }
