@@ -80,12 +80,18 @@ std::int64_t pair_key(std::int64_t left, std::int64_t right) { return left * (st
 Tokenizer::Tokenizer(const std::filesystem::path& folder) {
   const std::filesystem::path vocabulary_path = folder / "vocab.json";
   const nlohmann::json vocabulary = read_json_object(vocabulary_path);
-  const auto id_of = [&](const std::string& name) -> std::int64_t {
-    const auto entry = vocabulary.find(name);
-    if (entry == vocabulary.end() || !entry->is_number_unsigned() || *entry > std::numeric_limits<int>::max()) {
+  // The merges look up 150,000 names, which takes a tenth of a second in the JSON object's tree.
+  std::unordered_map<std::string_view, std::int64_t> ids(vocabulary.size());
+  for (auto entry = vocabulary.begin(); entry != vocabulary.end(); ++entry) {
+    if (entry->is_number_unsigned() && *entry <= std::numeric_limits<int>::max())
+      ids.emplace(entry.key(), entry->get<std::int64_t>());
+  }
+  const auto id_of = [&](const std::string& name) {
+    const auto entry = ids.find(name);
+    if (entry == ids.end()) {
       throw Error("{} has no id for the token '{}'. Fetch the model again.", vocabulary_path.string(), name);
     }
-    return *entry;
+    return entry->second;
   };
 
   std::unordered_map<std::string, char> byte_of;

@@ -70,6 +70,9 @@ class Formula::Builder {
     }
     const auto hot_slots = formula_.slots_ - std::ssize(formula_.uniform_) + std::ssize(formula_.spread_);
     formula_.block_ = hot_slots <= 5 ? 1024 : (hot_slots <= 12 ? 512 : 256);
+    // A lone loop mostly reads and writes the arrays themselves.
+    const auto is_loop = [&](int value) { return instructions_[value].kind == Kind::loop; };
+    if (formula_.spread_.empty() && std::ranges::count_if(formula_.varying_, is_loop) == 1) formula_.block_ = 4096;
   }
 
  private:
@@ -130,6 +133,8 @@ class Formula::Builder {
       operands[i] = terms_[term.operands[i]].*(term.op == ScalarOp::select ? &Value::wide : form);
     const bool compares = is_comparison(term.op);
     const int result = emit_loop(loop, compares ? DType::i32 : computed, operands, cost_of(term.op));
+    for (const int side : {0, 1})
+      instructions_[result].loop_to_one[side] = formula_.loops_->apply_to_one[side][term.op][computed];
     if (term.op == ScalarOp::check_range) checks_.push_back(result);
     const DType exact = compares ? DType::boolean : (is_closed(term.op) ? dtype_of(last.stored) : computed);
     return as({convert(result, exact), convert(result, register_type(exact))}, term.dtype);
@@ -149,6 +154,13 @@ class Formula::Builder {
     return last_use;
   }
 
+  /// Which of two operands is uniform, or else an input, which may be broadcast. That is the second more often.
+  [[nodiscard]] int likelier_single(const Instruction& instruction) const {
+    const Instruction& first = instructions_[instruction.operands[0]];
+    const Instruction& second = instructions_[instruction.operands[1]];
+    return first.uniform || (!second.uniform && second.kind != Kind::input) ? 0 : 1;
+  }
+
   void place(int value, const std::vector<int>& last_use, std::vector<int>& free_slots) {
     Instruction& instruction = instructions_[value];
     if (instruction.uniform || free_slots.empty()) free_slots.push_back(formula_.slots_++);
@@ -160,10 +172,13 @@ class Formula::Builder {
     const auto add_once = [](std::vector<int>& list, int entry) {
       if (std::ranges::find(list, entry) == list.end()) list.push_back(entry);
     };
-    for (const int operand : instruction.operands) {
-      if (operand < 0) continue;
+    if (instruction.loop_to_one[0] != nullptr) instruction.single_side = likelier_single(instruction);
+    for (int side = 0; side < 3 && instruction.operands[side] >= 0; ++side) {
+      const int operand = instruction.operands[side];
+      const bool is_spread = side != instruction.single_side;
+      instructions_[operand].is_spread |= is_spread;
       if (instructions_[operand].uniform) {
-        add_once(formula_.spread_, operand);
+        if (is_spread) add_once(formula_.spread_, operand);
       } else if (last_use[operand] == value) {
         add_once(free_slots, instructions_[operand].slot);
       }
@@ -209,12 +224,13 @@ struct Evaluator::Block {
 
 Evaluator::Evaluator(const Formula& formula, std::span<const Scalar> scalars, const Tile* inputs)
     : formula_(formula),
-      scratch_(formula.slots_ * slot_bytes(formula.block_) + std::ssize(formula.instructions_) * 8),
-      values_(reinterpret_cast<std::byte**>(scratch_.data() + formula.slots_ * slot_bytes(formula.block_))) {
+      scratch_(formula.slots_ * slot_bytes(formula.block_) + std::ssize(formula.instructions_) * Index{sizeof(Place)}),
+      values_(reinterpret_cast<Place*>(scratch_.data() + formula.slots_ * slot_bytes(formula.block_))) {
   using Kind = Formula::Instruction::Kind;
   for (const int value : formula.uniform_) {
     const Formula::Instruction& instruction = formula.instructions_[value];
-    std::byte* slot = values_[value] = slot_of(instruction);
+    std::byte* const slot = slot_of(instruction);
+    values_[value] = {slot, true};
     const Index number = instruction.immediate.bits();
     if (instruction.kind == Kind::constant) instruction.immediate.store(instruction.dtype, slot);
     if (instruction.kind == Kind::parameter) scalars[number].store(instruction.dtype, slot);
@@ -229,13 +245,17 @@ std::byte* Evaluator::slot_of(const Formula::Instruction& instruction) const {
 
 void Evaluator::call(const Formula::Instruction& instruction, Index count, std::byte* out) const {
   const auto [a, b, c] = instruction.operands;
-  instruction.loop(count, out, values_[a], b < 0 ? nullptr : values_[b], c < 0 ? nullptr : values_[c]);
+  const int side = instruction.single_side;
+  const bool takes_one = side >= 0 && values_[instruction.operands[side]].is_single;
+  (takes_one ? instruction.loop_to_one[side] : instruction.loop)(
+      count, out, values_[a].data, b < 0 ? nullptr : values_[b].data, c < 0 ? nullptr : values_[c].data);
 }
 
 void Evaluator::spread_uniforms(Index count) {
   if (count <= spread_) return;
   for (const int value : formula_.spread_) {
-    formula_.loops_->copy[formula_.instructions_[value].dtype](1, count, {values_[value], 0, 0}, {values_[value]});
+    formula_.loops_->copy[formula_.instructions_[value].dtype](1, count, {values_[value].data, 0, 0},
+                                                               {values_[value].data});
   }
   spread_ = count;
 }
@@ -264,11 +284,12 @@ void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* ou
   const bool fetches_ahead = formula_.varying_.size() >= long_formula;
   for (const int value : formula_.varying_) {
     const Formula::Instruction& instruction = formula_.instructions_[value];
-    std::byte*& place = values_[value] = slot_of(instruction);
+    auto& [place, is_single] = values_[value] = {slot_of(instruction), false};
     if (instruction.kind == Kind::input) {
       const Tile tile = inputs[instruction.immediate.bits()].from(row, column, instruction.dtype);
       // An input that is also a result could be overwritten before it is stored.
-      if (tile.is_dense(rows, columns) && !instruction.is_result) {
+      is_single = !instruction.is_spread && tile.column_stride == 0 && rows == 1 && !instruction.is_result;
+      if (is_single || (tile.is_dense(rows, columns) && !instruction.is_result)) {
         place = tile.data;
         if (fetches_ahead) fetch_after(place, rows * columns * size_of(instruction.dtype));
       } else {
@@ -290,7 +311,7 @@ void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* ou
   for (std::size_t i = 0; i < results.size(); ++i) {
     const Formula::Instruction& instruction = formula_.instructions_[results[i]];
     const Tile output = outputs[i].from(row, column, instruction.dtype);
-    std::byte* value = values_[results[i]];
+    std::byte* value = values_[results[i]].data;
     if (value == output.data) continue;
     const Tile computed = instruction.uniform ? Tile{value, 0, 0} : Tile{value, columns, 1};
     formula_.loops_->copy[instruction.dtype](rows, columns, computed, output);

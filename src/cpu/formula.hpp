@@ -54,6 +54,12 @@ class Formula {
     /// The block of scratch memory that holds the value.
     int slot = -1;
     bool is_result = false;
+    /// The loops for a first, and for a second, operand that is one element. They may be null.
+    std::array<BlockLoop, 2> loop_to_one{};
+    /// The operand, if any, that is not spread out whenever it is one element.
+    int single_side = -1;
+    /// Whether some user needs an element for each index.
+    bool is_spread = false;
   };
 
   const Loops* loops_;
@@ -90,8 +96,13 @@ class Evaluator {
 
   const Formula& formula_;
   Scratch scratch_;
-  /// Where each value of the current block is.
-  std::byte** values_;
+  /// A value in the current block.
+  struct Place {
+    std::byte* data;
+    /// Whether the first element stands for all.
+    bool is_single;
+  };
+  Place* values_;
   /// How many copies of each uniform value its slot holds.
   Index spread_ = 1;
 };

@@ -80,6 +80,8 @@ struct Loops {
   /// For f64 and f32.
   ByDType<RowLoops> rows;
   ByDType<SparseLoops> sparse;
+  /// As `apply`, for a few ops: the loops whose first, and whose second, operand is one element for all.
+  Table<backend::ScalarOp, backend::ScalarOp::check_range, ByDType<BlockLoop>> apply_to_one[2];
 };
 
 const Loops& loops_for(Isa isa);

@@ -305,4 +305,30 @@ TEST_CASE("scattering applies updates in row-major order", "[indexed]") {
   });
 }
 
+TEST_CASE("threads that share the targets of a scatter apply every row once", "[indexed]") {
+  constexpr Index picks = 1500;
+  constexpr Index targets = 7;
+  constexpr Index width = 300;
+  dt::Cpu cpu({.threads = 3});
+  Arrays arrays(0);
+  View indices = arrays.dense(DType::i64, {picks, 1});
+  const View updates = arrays.dense(DType::f32, {picks, width});
+  View sums = arrays.dense(DType::f32, {targets, width});
+  sums.origin = {2, 0};
+  std::vector<Scalar> want(targets * width, 0.0);
+  for (Index pick = 0; pick < picks; ++pick) {
+    const Index index = arrays.between(0, targets + 3);
+    arrays.set(indices, {pick, 0}, index);
+    std::fill_n(reinterpret_cast<float*>(arrays.frame().address(updates)) + pick * width, width,
+                static_cast<float>(pick));
+    if (index < 2 || index >= 2 + targets) continue;
+    const auto row = want.begin() + (index - 2) * width;
+    std::fill_n(row, width, Scalar(row->as<double>() + static_cast<double>(pick)));
+  }
+  indices.shape = updates.shape;
+  indices.strides = {1, 0};
+  arrays.run(cpu, Scatter{}, {indices, updates}, {sums});
+  arrays.expect(sums, want);
+}
+
 }  // namespace cpu_test

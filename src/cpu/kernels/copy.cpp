@@ -53,7 +53,9 @@ void copy_rows(Index rows, Index columns, const Array<T> from, const Array<T> to
   for (Index r = 0; r < rows; ++r) {
     const T* source = from.at(r, 0);
     T* target = to.at(r, 0);
-    if (from.column_stride == 0) {
+    if (from.column_stride == 0 && columns >= library_wins && load<T>(source) == 0) {
+      __builtin_memset(target, 0, columns * sizeof(T));
+    } else if (from.column_stride == 0) {
       const V value = splat<V>(load<T>(source));
 #pragma GCC unroll 4
       for (Index c = 0; c < last; c += width) store(target + c, value);

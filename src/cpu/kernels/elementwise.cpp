@@ -22,12 +22,36 @@ template <class Op, int arity, class T, class First = T, int width = lanes<T>>
   });
 }
 
+/// For an `Op` of a few instructions. Operand number `single`, if there is such a one, is one element for all.
+template <class Op, class T, int single>
+[[gnu::flatten]] void quick_loop(Index size, void* out, const void* a, const void* b, const void* /*c*/) {
+  using V = Vector<T>;
+  const V one = single < 0 ? V{} : splat<V>(*static_cast<const T*>(single == 0 ? a : b));
+  for_each_vector<lanes<T>, 4>(size, [&](Index i, Index count) DTENSOR_BODY {
+    const auto operand = [&](int number, const void* data) DTENSOR_BODY {
+      return number == single ? one : load<V>(static_cast<const T*>(data) + i, count);
+    };
+    store(static_cast<T*>(out) + i, Op{}(operand(0, a), operand(1, b)), count);
+  });
+}
+
 /// Adds loops on `T` to the table for `dtype`.
 template <class T>
 struct Entries {
   template <class Op>
   void add(ScalarOp op, Op /*function*/) const {
     loops.apply[op][dtype] = block_loop<Op, (std::is_invocable_v<Op, Vector<T>> ? 1 : 2), T>;
+  }
+  /// For the commonest ops of two operands, which floats have in more forms.
+  template <class Op>
+  void add_quick(ScalarOp op, [[maybe_unused]] Op function) const {
+    if constexpr (std::is_floating_point_v<T>) {
+      loops.apply[op][dtype] = quick_loop<Op, T, -1>;
+      loops.apply_to_one[0][op][dtype] = quick_loop<Op, T, 0>;
+      loops.apply_to_one[1][op][dtype] = quick_loop<Op, T, 1>;
+    } else {
+      add(op, function);
+    }
   }
   Loops& loops;
   DType dtype;
@@ -43,17 +67,17 @@ template <class T>
 void add_arithmetic(Entries<T> table) {
   using V = Vector<T>;
   table.add(ScalarOp::negative, [](V x) { return -x; });
-  table.add(ScalarOp::add, [](V x, V y) { return x + y; });
-  table.add(ScalarOp::subtract, [](V x, V y) { return x - y; });
-  table.add(ScalarOp::multiply, [](V x, V y) { return x * y; });
+  table.add_quick(ScalarOp::add, [](V x, V y) { return x + y; });
+  table.add_quick(ScalarOp::subtract, [](V x, V y) { return x - y; });
+  table.add_quick(ScalarOp::multiply, [](V x, V y) { return x * y; });
 }
 
 template <class T>
 void add_ordering(Entries<T> table) {
   using V = Vector<T>;
   table.add(ScalarOp::sign, [](V x) { return x > 0 ? splat<V>(1) : (x < 0 ? splat<V>(-1) : x); });
-  table.add(ScalarOp::maximum, [](V x, V y) { return maximum(x, y); });
-  table.add(ScalarOp::minimum, [](V x, V y) { return minimum(x, y); });
+  table.add_quick(ScalarOp::maximum, [](V x, V y) { return maximum(x, y); });
+  table.add_quick(ScalarOp::minimum, [](V x, V y) { return minimum(x, y); });
   table.add(ScalarOp::equal, [](V x, V y) { return truth(x == y); });
   table.add(ScalarOp::not_equal, [](V x, V y) { return truth(x != y); });
   table.add(ScalarOp::less, [](V x, V y) { return truth(x < y); });
@@ -103,7 +127,7 @@ void add_floats(Entries<T> table) {
   table.add(ScalarOp::sigmoid, [](V x) { return sigmoid(x); });
   table.add(ScalarOp::gelu_tanh, [](V x) { return gelu_tanh(x); });
   table.add(ScalarOp::gelu_tanh_slope, [](V x) { return gelu_tanh_slope(x); });
-  table.add(ScalarOp::divide, [](V x, V y) { return x / y; });
+  table.add_quick(ScalarOp::divide, [](V x, V y) { return x / y; });
 }
 
 /// Replaces the lanes in `hard` with what `exact` gives for them.

@@ -136,10 +136,17 @@ DTENSOR_SIMD void store(void* to, V value, std::int64_t count) {
   __builtin_memcpy(to, &copy, bytes);
 }
 
-/// Calls `body(first, count)` for each run of `width` of 0..size-1, and for the shorter last one.
-template <int width, class Body>
+/// Calls `body(first, count)` for each run of `width` of 0..size-1, and for the shorter last one. A short body
+/// gains from a `group` of up to four calls in each turn of the loop.
+template <int width, int group = 1, class Body>
 DTENSOR_SIMD void for_each_vector(std::int64_t size, const Body& body) {
   std::int64_t i = 0;
+  if constexpr (group > 1) {
+    for (; i + group * width <= size; i += group * width) {
+#pragma GCC unroll 4
+      for (int k = 0; k < group; ++k) body(i + k * width, std::int64_t{width});
+    }
+  }
   for (; i + width <= size; i += width) body(i, std::int64_t{width});
   if (i < size) body(i, size - i);
 }

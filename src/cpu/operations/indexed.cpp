@@ -20,9 +20,15 @@ struct Axis {
 
   /// The offset of a global index, if the view holds it.
   [[nodiscard]] std::optional<Index> offset_of(Index index) const {
-    const auto position = static_cast<std::uint64_t>(index) - static_cast<std::uint64_t>(origin);
-    if (position >= static_cast<std::uint64_t>(size)) return std::nullopt;
-    return static_cast<Index>(position) * stride;
+    const Index position = position_of(index);
+    return holds(position) ? std::optional(position * stride) : std::nullopt;
+  }
+  /// Unsigned arithmetic wraps, so that one comparison tests both ends.
+  [[nodiscard]] Index position_of(Index index) const {
+    return static_cast<Index>(static_cast<std::uint64_t>(index) - static_cast<std::uint64_t>(origin));
+  }
+  [[nodiscard]] bool holds(Index position) const {
+    return static_cast<std::uint64_t>(position) < static_cast<std::uint64_t>(size);
   }
 
   Index origin;
@@ -66,16 +72,31 @@ void copy_row(const Loops& loops, Index columns, DType dtype, const Tile& from, 
 
 using ElementLoop = void (*)(Index rows, Index columns, Axis axis, Tiles tiles);
 
+/// With `dense`, the indices and the picks of a row are contiguous, and so is the source along the axis.
+template <class From, class To, bool dense>
+void gather_row_elements(Index columns, const Axis axis, const Index* indices, Index index_step, const From* source,
+                         Index source_step, To* picks, Index pick_step) {
+  constexpr To nothing = detail::convert<To>(-0.0F);
+#pragma GCC unroll 4
+  for (Index c = 0; c < columns; ++c) {
+    const Index position = axis.position_of(indices[dense ? c : c * index_step]);
+    picks[dense ? c : c * pick_step] =
+        axis.holds(position) ? detail::convert<To>(source[dense ? position : position * axis.stride + c * source_step])
+                             : nothing;
+  }
+}
+
 template <class From, class To>
 void gather_elements(Index rows, Index columns, Axis axis, Tiles tiles) {
-  constexpr To nothing = detail::convert<To>(-0.0F);
+  const auto [indices, source, picks] = tiles;
+  const bool dense =
+      indices.column_stride == 1 && picks.column_stride == 1 && source.column_stride == 0 && axis.stride == 1;
   for (Index r = 0; r < rows; ++r) {
-#pragma GCC unroll 4
-    for (Index c = 0; c < columns; ++c) {
-      const std::optional<Index> offset = axis.offset_of(element<Index>(tiles.indices, r, c));
-      element<To>(tiles.plain, r, c) =
-          offset ? detail::convert<To>(element<From>(tiles.indexed, r, c, *offset)) : nothing;
-    }
+    (dense ? gather_row_elements<From, To, true>
+           : gather_row_elements<From, To, false>)(columns, axis, &element<Index>(indices, r, 0), indices.column_stride,
+                                                   reinterpret_cast<const From*>(source.data) + r * source.row_stride,
+                                                   source.column_stride, &element<To>(picks, r, 0),
+                                                   picks.column_stride);
   }
 }
 
