@@ -1,6 +1,8 @@
+# shellcheck shell=bash
 # What the scripts in this folder share. They work in a temporary folder.
 set -euo pipefail
 launch=$(dirname "$(realpath "$0")")/launch
+export launch
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"

@@ -1,5 +1,6 @@
 #include "mpi/world.hpp"
 
+#include <dtensor/runtime/process_group.hpp>
 #include <filesystem>
 #include <numeric>
 #include <thread>
