@@ -44,7 +44,6 @@ TEST_CASE_METHOD(Fixture, "dead code goes, equal work merges, and elementwise ch
   CHECK(plan.workspaces.empty());
 }
 
-<<<<<<< HEAD
 TEST_CASE_METHOD(Fixture, "an elementwise op joins its product past other kernels", "[plans]") {
   const auto f = [](const Tensor& x, const Tensor& w) {
     const Tensor first = dt::matmul(x, w);
@@ -67,19 +66,19 @@ TEST_CASE_METHOD(Fixture, "attention's heads, and a product's alternating dimens
   const dt::detail::Plan plan = plan_of(cpu, f, x);
   CHECK(std::ranges::count(plan.steps, dt::detail::PlanStep::Kind::transfer, &dt::detail::PlanStep::kind) == 0);
   CHECK_CLOSE(dt::to_host(dt::compile(cpu, f)(x)), dt::to_host(f(x)));
-=======
-TEST_CASE_METHOD(Fixture, "a product is gathered if that is cheaper, unless its sum is split alike", "[plans]") {
+}
+
+TEST_CASE_METHOD(Fixture, "a product is repeated if that moves less, unless its sum is split alike", "[plans]") {
   const dt::Mesh grid("x=2,y=2");
   const auto product = dt::compile(
       cpu, [&](const Tensor& a, const Tensor& b) { return dt::relayout(dt::matmul(a, b), dt::Layout(grid, "-,-")); });
-  const auto moved = [&](const char* left, const char* right) {
+  const auto report = [&](const char* left, const char* right) {
     const Tensor a = dt::zeros(cpu, {64, 16}, dt::Layout(grid, left));
     const Tensor b = dt::zeros(cpu, {16, 32}, dt::Layout(grid, right));
-    return dt::explain(product, a, b).bytes_moved;
+    return dt::explain(product, a, b);
   };
-  CHECK(moved("-,(x,y)", "x,-") == (3 * 64 * 16 + 2 * 16 * 32) * 4);
-  CHECK(moved("-,(x,y)", "(x,y),-") == 2 * 3 * 64 * 32 * 4);
->>>>>>> e458f5b (Divide a product's sum only where both operands are split alike)
+  CHECK(report("-,(x,y)", "x,-").bytes_moved == (3 * 64 * 16 + 2 * 16 * 32) * 4);
+  CHECK(report("-,(x,y)", "(x,y),-").devices.at(0).flops == 2.0 * 64 * 16 * 32 / 4);
 }
 
 TEST_CASE_METHOD(Fixture, "temporaries share memory", "[plans]") {
