@@ -31,7 +31,7 @@ Index slot_bytes(Index block) { return block * 8 + 192; }
 constexpr std::size_t long_formula = 8;
 
 /// Starts to fetch the block that follows, which is most likely the next.
-void fetch_after(const std::byte* block, Index bytes) {
+[[gnu::always_inline]] inline void fetch_after(const std::byte* block, Index bytes) {
   for (Index at = bytes; at < 2 * bytes; at += 64) __builtin_prefetch(block + at, 0, 2);
 }
 

@@ -56,8 +56,10 @@ struct Tiles {
   Tile plain;
 };
 
-/// Starts to fetch the row that is needed a little after `row` of `rows`, as the processor cannot guess it.
-void fetch_later_row(Index row, Index rows, const Axis& axis, const Tiles& tiles, DType dtype) {
+/// Starts to fetch the row that is needed a little after `row` of `rows`, as the processor cannot guess it. GCC
+/// drops the calls of a function that only prefetches, unless it is inlined first.
+[[gnu::always_inline]] inline void fetch_later_row(Index row, Index rows, const Axis& axis, const Tiles& tiles,
+                                                   DType dtype) {
   constexpr Index distance = 16;
   if (row + distance >= rows) return;
   const std::optional<Index> offset = axis.offset_of(element<Index>(tiles.indices, row + distance, 0));
