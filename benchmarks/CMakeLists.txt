@@ -5,7 +5,7 @@ target_link_libraries(dtensor-bench PRIVATE dtensor_examples)
 dtensor_strict(dtensor-bench)
 
 foreach(backend IN ITEMS mpi cuda)
-  if(TARGET dtensor::${backend} AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/backends/${backend}.cpp)
+  if(TARGET dtensor::${backend})
     string(TOUPPER ${backend} name)
     target_sources(dtensor-bench PRIVATE backends/${backend}.cpp)
     target_compile_definitions(dtensor-bench PRIVATE DTENSOR_BENCH_${name})

@@ -4,6 +4,9 @@
 
 #include "command_line.hpp"
 
+#ifdef DTENSOR_EXAMPLES_CUDA
+#include <dtensor/backends/cuda.hpp>
+#endif
 #ifdef DTENSOR_EXAMPLES_MPI
 #include <dtensor/backends/mpi.hpp>
 #endif
@@ -21,6 +24,9 @@ void with_runtime(const std::string& backend, const dtensor::RuntimeOptions& opt
   if (backend == "cpu") return program(dtensor::Runtime<dtensor::Cpu>(options));
 #ifdef DTENSOR_EXAMPLES_MPI
   if (backend == "mpi") return program(dtensor::Runtime<dtensor::Mpi<dtensor::Cpu>>(options));
+#endif
+#ifdef DTENSOR_EXAMPLES_CUDA
+  if (backend == "cuda") return program(dtensor::Runtime<dtensor::Cuda>(options));
 #endif
   throw dtensor::Error(dtensor::ErrorCode::unsupported,
                        "this build has no {} backend. Install what it needs, and configure again.", backend);

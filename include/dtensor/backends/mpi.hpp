@@ -92,6 +92,16 @@ class Mpi : public detail::AnyMpi {
   /// The backend of this rank's devices, which it numbers from 0.
   [[nodiscard]] Local& local() const { return static_cast<detail::DevicesOf<Local>&>(wrapped()).backend; }
 
+  /// The GPU that holds a device of this rank. Throws Error for any other device.
+  [[nodiscard]] int gpu_of(DeviceId device) const
+    requires requires(Local& backend) { backend.gpu_of(0); }
+  {
+    DeviceId first = device;
+    while (first > 0 && is_local(first - 1)) --first;
+    if (!is_local(device)) throw Error("gpu_of: device {} is not in this process. Name a local device.", device);
+    return local().gpu_of(device - first);
+  }
+
  private:
   static Wrapped wrap(const RuntimeOptions& share, const Options& own, backend::ProcessGroup& group) {
     std::unique_ptr<detail::DevicesOf<Local>> devices;

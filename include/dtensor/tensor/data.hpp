@@ -39,6 +39,7 @@ std::vector<HostTensor> unpack(const AnyTensor& x);
 HostTensor to_host(const AnyTensor& x);
 void to_host(const AnyTensor& x, DType dtype, std::span<std::byte> out);
 std::optional<HostTensor> to_host_on(const AnyTensor& x, int process);
+AnyTensor copy_to_runtime(const AnyTensor& x, const EnginePtr& engine);
 
 /// Converts to a span of the shard's element type, or of bytes.
 class ShardElements {
@@ -96,6 +97,13 @@ TensorWithLayout<B> broadcast(const Runtime<B>& runtime, const HostTensor& host,
 template <Backend B>
 TensorWithLayout<B> pack(const Runtime<B>& runtime, const std::vector<HostTensor>& parts, const Layout& layout) {
   return TensorWithLayout<B>(detail::pack(engine_of(runtime), parts, layout));
+}
+
+/// `x` on the same devices of another runtime, such as a GPU's, in the same layout. Under a partial one, it has the same
+/// addends. Throws Error for a traced tensor, or if the runtime lacks a device.
+template <Backend From, Backend To>
+TensorWithLayout<To> copy_to_runtime(const TensorWithLayout<From>& x, const Runtime<To>& runtime) {
+  return TensorWithLayout<To>(detail::copy_to_runtime(x, engine_of(runtime)));
 }
 
 /// The shard of each position of the mesh. Under a partial layout these are the addends, in f32 for f16 and bf16.

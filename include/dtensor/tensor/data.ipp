@@ -270,6 +270,41 @@ DTENSOR_INLINE std::vector<HostTensor> unpack(const AnyTensor& x) {
   return parts;
 }
 
+/// Whether each device of `mesh` is in the same process in both. Every process gives the same answer.
+inline bool are_placed_alike(const Engine& a, const Engine& b, const Mesh& mesh) {
+  if (a.processes() == nullptr || b.processes() == nullptr) return false;
+  return std::ranges::all_of(mesh.devices(), [&](DeviceId device) {
+    return a.processes()->process_of(device) == b.processes()->process_of(device);
+  });
+}
+
+DTENSOR_INLINE AnyTensor copy_to_runtime(const AnyTensor& x, const EnginePtr& engine) {
+  constexpr const char* op = "copy_to_runtime";
+  require_data(op, x);
+  if (engine_of(x) == engine) return x;
+  std::optional<ShardWriter> writer;
+  try {
+    writer.emplace(engine, x.shape(), x.dtype(), x.layout());
+  } catch (...) {
+    rethrow_from_op(op);
+  }
+  std::vector<HostTensor> parts(x.mesh().size());
+  if (are_placed_alike(*engine_of(x), *engine, x.mesh())) {
+    for (LocalShard& shard : local_shards(op, x, false)) parts[*x.mesh().position_of(shard.device)] = shard.data;
+  } else {
+    parts = unpack(x);
+  }
+  for (std::size_t i = 0; i < writer->shards().size(); ++i) {
+    const std::span<std::byte> room = writer->shards()[i].bytes;
+    const std::span<const std::byte> bytes = parts[writer->leaders()[i]].bytes();
+    if (bytes.size() != room.size()) {
+      throw Error(ErrorCode::failed_precondition, "{}: the runtimes number their processes differently. Give both one communicator.", op);
+    }
+    std::ranges::copy(bytes, room.begin());
+  }
+  return std::move(*writer).finish();
+}
+
 /// `out` is null in a process that only sends.
 inline void read_whole(const char* op, const AnyTensor& x, int reader, std::byte* out) {
   const TraceScope eager(nullptr);

@@ -36,7 +36,8 @@ namespace detail {
 AnyTensor sparse_from_coo(const char* op, const EnginePtr& engine, const HostSparseTensor& host, const Layout& layout);
 AnyTensor sparse_from_csr(const EnginePtr& engine, const HostTensor& row_offsets, const HostTensor& columns,
                           const HostTensor& values, const Shape& shape, const Layout& layout);
-AnyTensor sparse_pack(const EnginePtr& engine, std::span<const HostSparseTensor> parts, const Layout& layout);
+/// Without `dtype`, it is that of the parts.
+AnyTensor sparse_pack(const char* op, const EnginePtr& engine, std::span<const HostSparseTensor> parts, const Layout& layout, std::optional<DType> dtype = {});
 /// Asks `entries_in` for each local shard, with indices that count from the start of its box. Under a partial layout
 /// they become the first addend.
 AnyTensor sparse_from_shards(const char* op, const EnginePtr& engine, const Shape& shape, DType dtype, int sparse_rank,
@@ -94,7 +95,14 @@ class SparseTensorWithLayout : public detail::AnyTensor {
 /// start of the shard. Throws Error as `pack` of dense parts and `from_coo` do.
 template <Backend B, std::same_as<HostSparseTensor> Part>
 SparseTensorWithLayout<B> pack(const Runtime<B>& runtime, const std::vector<Part>& parts, const Layout& layout) {
-  return SparseTensorWithLayout<B>(detail::sparse_pack(engine_of(runtime), parts, layout));
+  return SparseTensorWithLayout<B>(detail::sparse_pack("pack", engine_of(runtime), parts, layout));
+}
+
+/// As `copy_to_runtime` of a dense tensor.
+template <Backend From, Backend To>
+SparseTensorWithLayout<To> copy_to_runtime(const SparseTensorWithLayout<From>& x, const Runtime<To>& runtime) {
+  return SparseTensorWithLayout<To>(
+      detail::sparse_pack("copy_to_runtime", engine_of(runtime), detail::sparse_unpack(x), x.layout(), x.dtype()));
 }
 
 /// The entries of each position of the mesh, as `LocalSparseShard` describes them.

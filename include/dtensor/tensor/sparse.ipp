@@ -187,8 +187,7 @@ DTENSOR_INLINE AnyTensor sparse_from_csr(const EnginePtr& engine, const HostTens
   rethrow_from_op("from_csr");
 }
 
-DTENSOR_INLINE AnyTensor sparse_pack(const EnginePtr& engine, std::span<const HostSparseTensor> parts,
-                                     const Layout& layout) try {
+DTENSOR_INLINE AnyTensor sparse_pack(const char* op, const EnginePtr& engine, std::span<const HostSparseTensor> parts, const Layout& layout, std::optional<DType> dtype) try {
   std::vector<Shape> shapes;
   for (const HostSparseTensor& part : parts) {
     require_one_dtype(parts[0].values.dtype(), part.values.dtype());
@@ -222,14 +221,14 @@ DTENSOR_INLINE AnyTensor sparse_pack(const EnginePtr& engine, std::span<const Ho
                   position, describe(layout));
     }
   }
-  const TypePtr type = engine->type_of({parts[0].values.dtype(), shape, layout, {}, indexed});
-  return make_sparse("pack", engine, type, [&](Batch& batch, std::span<const DeviceId> holders, int position) {
+  const TypePtr type = engine->type_of({dtype.value_or(parts[0].values.dtype()), shape, layout, {}, indexed});
+  return make_sparse(op, engine, type, [&](Batch& batch, std::span<const DeviceId> holders, int position) {
     std::vector<std::int64_t> all(entries[position].count());
     std::iota(all.begin(), all.end(), 0);
     return entries[position].upload(batch, holders, *type, tiling.box_at(position), all);
   });
 } catch (...) {
-  rethrow_from_op("pack");
+  rethrow_from_op(op);
 }
 
 DTENSOR_INLINE AnyTensor sparse_from_shards(const char* op, const EnginePtr& engine, const Shape& shape, DType dtype,

@@ -1,0 +1,246 @@
+// Attention and its gradient, a tile of scores at a time, so that the scores never lie in global memory.
+#pragma once
+#include "tile.cuh"
+
+/// One head's matrix, which is zero from row `rows` and column `columns` on.
+template <class T>
+struct HeadMatrix {
+  const Array<const T, 4>& array;
+  i64 batch, head, rows, columns;
+
+  Wide<T> operator()(i64 i, i64 j) const { return i < rows && j < columns ? widen(array(batch, head, i, j)) : 0; }
+};
+
+template <class T, class Mask>
+struct AttentionInputs {
+  /// Its views are a block's batch, head, first row and first column.
+  Space<4> blocks;
+  Array<const T, 4> q, k, v;
+  /// These two may be null.
+  Array<const Mask, 4> mask;
+  const i64* offset;
+  i64 queries, keys, depth, width;
+  i64 group, q_head_origin, k_head_origin;
+  /// Query i sees keys up to i + `diagonal` + `*offset`.
+  i64 diagonal;
+  f64 scale;
+};
+
+/// What one block works on.
+template <class T, class Mask>
+struct Head {
+  using Real = Wide<T>;
+
+  explicit Head(const AttentionInputs<T, Mask>& inputs) : in(inputs) {
+    const Offsets<4> at = in.blocks.locate(blockIdx.x);
+    batch = at[0];
+    head = at[1];
+    first_row = at[2];
+    first_column = at[3];
+    key_head = (head + in.q_head_origin) / in.group - in.k_head_origin;
+    diagonal = in.diagonal + (in.offset != nullptr ? op::maximum(lesser(*in.offset, in.keys), -(1LL << 62)) : 0);
+  }
+
+  /// How many keys the queries before `stop` see.
+  i64 keys_seen_before(i64 stop) const { return lesser(lesser(stop, in.queries) + diagonal, in.keys); }
+  bool sees(i64 query, i64 key) const { return query < in.queries && key < in.keys && key <= query + diagonal; }
+
+  HeadMatrix<T> by_query(const Array<const T, 4>& array, i64 columns) const {
+    return {array, batch, head, in.queries, columns};
+  }
+  HeadMatrix<T> q() const { return by_query(in.q, in.depth); }
+  HeadMatrix<T> k(i64 seen) const { return {in.k, batch, key_head, seen, in.depth}; }
+  HeadMatrix<T> v(i64 seen) const { return {in.v, batch, key_head, seen, in.width}; }
+
+  Real score(Real product, i64 query, i64 key) const {
+    if (!sees(query, key)) return -infinity();
+    const Real scaled = product * static_cast<Real>(in.scale);
+    if (in.mask.data == nullptr) return scaled;
+    if constexpr (is_same<Mask, bool>) {
+      return in.mask(batch, head, query, key) ? scaled : -infinity();
+    } else {
+      return scaled + convert<Real>(in.mask(batch, head, query, key));
+    }
+  }
+
+  /// The products of this block's rows of `left` with the rows of `right` from `first`.
+  Tile<Real> against(const HeadMatrix<T>& left, const HeadMatrix<T>& right, i64 first) const {
+    Tile<Real> tile;
+    tile.template add_product<true>(
+        left.columns, [&](int i, i64 d) { return left(first_row + i, d); },
+        [&](i64 d, int j) { return right(first + j, d); });
+    return tile;
+  }
+
+  /// Adds the rows of `matrix` from `first`, by `weights`, to `sums`.
+  void add_weighted(Tile<Real>& sums, const Tile<Real>& weights, const HeadMatrix<T>& matrix, i64 first) const {
+    __shared__ Real shared[tiling::rows][tiling::columns + 1];
+    weights.each([&](int r, int c) { shared[weights.row(r)][weights.column(c)] = weights.values[r][c]; });
+    __syncthreads();
+    sums.template add_product<false>(
+        lesser(tiling::columns, matrix.rows - first), [&](int i, i64 j) { return shared[i][j]; },
+        [&](i64 j, int column) { return matrix(first + j, first_column + column); });
+  }
+
+  const AttentionInputs<T, Mask>& in;
+  i64 batch, head, key_head, first_row, first_column, diagonal;
+};
+
+/// exp(score - top), which is 0 while every score so far is hidden.
+template <class Real>
+Real weight_below(Real top, Real score) {
+  return score == -infinity() ? 0 : exp(score - top);
+}
+
+template <class T, class Mask>
+struct Attend {
+  using Real = Wide<T>;
+
+  AttentionInputs<T, Mask> in;
+  Array<T, 4> out;
+  Array<Real, 3> logsumexp;
+
+  void run() const {
+    constexpr int own_rows = Tile<Real>::own_rows;
+    const Head<T, Mask> at(in);
+    const i64 seen = at.keys_seen_before(at.first_row + tiling::rows);
+    Tile<Real> sums;
+    Real tops[own_rows];
+    Real totals[own_rows] = {};
+    for (Real& top : tops) top = -infinity();
+    for (i64 first = 0; first < seen; first += tiling::columns) {
+      Tile<Real> tile = at.against(at.q(), at.k(seen), first);
+#pragma unroll
+      for (int r = 0; r < own_rows; ++r) {
+        Real top = tops[r];
+#pragma unroll
+        for (int c = 0; c < tile.own_columns; ++c) {
+          tile.values[r][c] = at.score(tile.values[r][c], at.first_row + tile.row(r), first + tile.column(c));
+          top = op::maximum(top, tile.values[r][c]);
+        }
+        top = across_lanes(top, tiling::side, Max{});
+        const Real shrink = weight_below(top, tops[r]);
+        tops[r] = top;
+        totals[r] *= shrink;
+        for (Real& sum : sums.values[r]) sum *= shrink;
+        for (Real& value : tile.values[r]) totals[r] += value = weight_below(top, value);
+      }
+      at.add_weighted(sums, tile, at.v(seen), first);
+    }
+    for (Real& total : totals) total = across_lanes(total, tiling::side, Sum{});
+    sums.each([&](int r, int c) {
+      const i64 query = at.first_row + sums.row(r);
+      const i64 column = at.first_column + sums.column(c);
+      if (query >= in.queries) return;
+      if (column < in.width) out(at.batch, at.head, query, column) = convert<T>(sums.values[r][c] / totals[r]);
+      if (column == 0) logsumexp(at.batch, at.head, query) = tops[r] + log(totals[r]);
+    });
+  }
+};
+
+/// For decoding: a block has one query, and its warps take turns at the keys.
+template <class T, class Mask>
+struct AttendOne {
+  using Real = Wide<T>;
+  static constexpr int warps = tiling::threads / warp_size;
+  static constexpr int own_columns = tiling::query_columns / warp_size;
+
+  AttentionInputs<T, Mask> in;
+  Array<T, 4> out;
+  Array<Real, 3> logsumexp;
+
+  void run() const {
+    __shared__ Real tops[warps];
+    __shared__ Real totals[warps];
+    __shared__ Real sums[warps][tiling::query_columns];
+    const Head<T, Mask> at(in);
+    const i64 query = at.first_row;
+    const i64 seen = at.keys_seen_before(query + 1);
+    const int warp = threadIdx.x / warp_size;
+    const int lane = threadIdx.x % warp_size;
+    Real top = -infinity();
+    Real total = 0;
+    Real own[own_columns] = {};
+    for (i64 key = warp; key < seen; key += warps) {
+      Real values[own_columns];
+      for (int c = 0; c < own_columns; ++c) values[c] = at.v(seen)(key, at.first_column + c * warp_size + lane);
+      Real product = 0;
+      for (i64 d = lane; d < in.depth; d += warp_size) product = fma(at.q()(query, d), at.k(seen)(key, d), product);
+      const Real score = at.score(across_lanes(product, warp_size, Sum{}), query, key);
+      const Real higher = op::maximum(top, score);
+      const Real shrink = weight_below(higher, top);
+      const Real weight = weight_below(higher, score);
+      top = higher;
+      total = fma(total, shrink, weight);
+      for (int c = 0; c < own_columns; ++c) own[c] = fma(own[c], shrink, weight * values[c]);
+    }
+    if (lane == 0) {
+      tops[warp] = top;
+      totals[warp] = total;
+    }
+    for (int c = 0; c < own_columns; ++c) sums[warp][c * warp_size + lane] = own[c];
+    __syncthreads();
+
+    if (threadIdx.x >= tiling::query_columns) return;
+    for (const Real other : tops) top = op::maximum(top, other);
+    Real sum = total = 0;
+    for (int w = 0; w < warps; ++w) {
+      const Real shrink = weight_below(top, tops[w]);
+      total = fma(totals[w], shrink, total);
+      sum = fma(sums[w][threadIdx.x], shrink, sum);
+    }
+    const i64 column = at.first_column + threadIdx.x;
+    if (column < in.width) out(at.batch, at.head, query, column) = convert<T>(sum / total);
+    if (column == 0) logsumexp(at.batch, at.head, query) = top + log(total);
+  }
+};
+
+/// The gradient of q, k or v, as `Operand` is 0, 1 or 2. A block has some of that operand's rows, and computes the
+/// weights of those rows again.
+template <class T, class Mask, class Out, int Operand>
+struct AttendGradient {
+  using Real = Wide<T>;
+  static constexpr bool of_q = Operand == 0;
+  static constexpr bool of_v = Operand == 2;
+
+  AttentionInputs<T, Mask> in;
+  Array<const Real, 3> logsumexp;
+  Array<const T, 4> gradient;
+  /// Each query's result times its gradient.
+  Array<const Real, 3> levels;
+  Array<Out, 4> out;
+
+  void run() const {
+    const Head<T, Mask> at(in);
+    const i64 seen = at.keys_seen_before(of_q ? at.first_row + tiling::rows : in.queries);
+    const HeadMatrix<T> q = at.q();
+    const HeadMatrix<T> k = at.k(seen);
+    const HeadMatrix<T> v = at.v(seen);
+    const HeadMatrix<T> g = at.by_query(gradient, in.width);
+    Tile<Real> sums;
+    const i64 start = of_q ? 0 : op::maximum<i64>(at.first_row - at.diagonal, 0);
+    for (i64 first = start; first < (of_q ? seen : in.queries); first += tiling::columns) {
+      Tile<Real> tile = of_q ? at.against(q, k, first) : at.against(k, q, first);
+      Tile<Real> slopes;
+      if constexpr (!of_v) slopes = of_q ? at.against(g, v, first) : at.against(v, g, first);
+      tile.each([&](int r, int c) {
+        const i64 query = of_q ? at.first_row + tile.row(r) : first + tile.column(c);
+        const i64 key = of_q ? first + tile.column(c) : at.first_row + tile.row(r);
+        Real weight = 0;
+        if (at.sees(query, key)) {
+          weight = exp(at.score(tile.values[r][c], query, key) - logsumexp(at.batch, at.head, query));
+          if (!of_v) weight *= (slopes.values[r][c] - levels(at.batch, at.head, query)) * static_cast<Real>(in.scale);
+        }
+        tile.values[r][c] = weight;
+      });
+      at.add_weighted(sums, tile, of_q ? k : (of_v ? g : q), first);
+    }
+    sums.each([&](int r, int c) {
+      const i64 row = at.first_row + sums.row(r);
+      const i64 column = at.first_column + sums.column(c);
+      if (row < (of_q ? in.queries : in.keys) && column < (of_v ? in.width : in.depth)) {
+        out(at.batch, at.head, row, column) = convert<Out>(sums.values[r][c]);
+      }
+    });
+  }
+};

@@ -1,0 +1,47 @@
+// What NVRTC gives a kernel, for the host's compiler. It includes no standard header, which keeps each compile short.
+#pragma once
+#include "thread.hpp"
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(threads)
+// Blocks run one after another.
+#define __shared__ static
+#define memcpy __builtin_memcpy
+
+static const EmulatedThread* emulated;
+#define threadIdx (emulated->thread)
+#define blockIdx (emulated->block)
+#define blockDim (emulated->block_size)
+
+// clang-format off
+inline void __syncthreads() { emulated->meet_block(); }
+inline void __threadfence_system() {}
+inline unsigned __shfl_xor_sync(unsigned /*lanes*/, unsigned value, int mask) { return emulated->shuffle(value, mask); }
+inline int atomicCAS(int* at, int expected, int value) { return __sync_val_compare_and_swap(at, expected, value); }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t{a} * b >> 64U; }
+inline float decode_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned short encode_f16(float value) { return __builtin_bit_cast(unsigned short, static_cast<_Float16>(value)); }
+
+#define UNARY(name) \
+  inline float name(float a) { return __builtin_##name##f(a); } \
+  inline double name(double a) { return __builtin_##name(a); }
+#define BINARY(name) \
+  inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
+  inline double name(double a, double b) { return __builtin_##name(a, b); }
+UNARY(ceil) UNARY(cos) UNARY(erf) UNARY(erfc) UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(log1p)
+UNARY(rint) UNARY(round) UNARY(sin) UNARY(sqrt) UNARY(tanh) BINARY(atan2) BINARY(copysign) BINARY(fmod) BINARY(pow)
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+// clang-format on
+
+template <class Argument>
+Argument argument_of(void (*kernel)(Argument));
+
+#define EXPORT_KERNEL(kernel)                                                               \
+  extern "C" __attribute__((visibility("default"))) void emulated_run(const void* argument, \
+                                                                      const EmulatedThread* thread) { \
+    emulated = thread;                                                                      \
+    kernel(*static_cast<const decltype(argument_of(kernel))*>(argument));                   \
+  }                                                                                         \
+  extern "C" __attribute__((visibility("default"))) const unsigned long emulated_size = sizeof(argument_of(kernel));
