@@ -12,7 +12,8 @@ namespace {
 Cuda::Options with_gpus(Cuda::Options options) {
   const int count = cuda::Gpu::count();
   for (const int gpu : options.gpus) {
-    if (gpu < 0 || gpu >= count) throw Error(ErrorCode::out_of_range, "Cuda: there is no GPU {}. Use 0 to {}.", gpu, count - 1);
+    if (gpu < 0 || gpu >= count)
+      throw Error(ErrorCode::out_of_range, "Cuda: there is no GPU {}. Use 0 to {}.", gpu, count - 1);
   }
   if (options.gpus.empty()) {
     options.gpus.resize(count);

@@ -50,7 +50,8 @@ class Executable::Call {
       : machine_(machine), executable_(executable), frame_(frame) {}
   ~Call() {
     for (std::size_t lane = 0; lane < scratch_.size(); ++lane) {
-      if (scratch_[lane] != 0) machine_.deallocate(executable_.devices_[lane], scratch_[lane], executable_.scratch_bytes_[lane]);
+      if (scratch_[lane] != 0)
+        machine_.deallocate(executable_.devices_[lane], scratch_[lane], executable_.scratch_bytes_[lane]);
     }
   }
   Call(const Call&) = delete;
@@ -62,8 +63,8 @@ class Executable::Call {
       scratch_.push_back(bytes == 0 ? 0 : machine_.allocate(device, bytes));
       if (bytes != 0 && scratch_.back() == 0) {
         throw Error(ErrorCode::out_of_memory,
-                    "no memory for {} bytes of scratch on device {}. Free some tensors, or split over more devices.", bytes,
-                    device);
+                    "no memory for {} bytes of scratch on device {}. Free some tensors, or split over more devices.",
+                    bytes, device);
       }
     }
   }
@@ -72,7 +73,8 @@ class Executable::Call {
   Words& bind(const Launch& launch, int lane) {
     words_ = launch.words;
     for (const auto& [word, buffer] : launch.addresses) {
-      words_[word] += buffer == scratch_buffer ? static_cast<Index>(scratch_[lane]) : std::bit_cast<Index>(frame_.buffers[buffer]->data);
+      words_[word] += buffer == scratch_buffer ? static_cast<Index>(scratch_[lane])
+                                               : std::bit_cast<Index>(frame_.buffers[buffer]->data);
     }
     for (const auto& [word, scalar, dtype] : launch.parameters) words_[word] = word_of(frame_.scalars[scalar], dtype);
     return words_;
@@ -141,7 +143,8 @@ class Executable::Graph {
       const CUDA_KERNEL_NODE_PARAMS parameters = parameters_of(*kernel, &argument);
       driver().cuGraphAddKernelNode(&node.handle, graph_.get(), needs.data(), needs.size(), &parameters);
     } else {
-      driver().cuGraphAddChildGraphNode(&node.handle, graph_.get(), needs.data(), needs.size(), capture(machine, node).get());
+      driver().cuGraphAddChildGraphNode(&node.handle, graph_.get(), needs.data(), needs.size(),
+                                        capture(machine, node).get());
     }
   }
 
@@ -153,7 +156,8 @@ class Executable::Graph {
     try {
       queue(machine, *node.launch, node.words, stream);
     } catch (...) {
-      if (driver().cuStreamEndCapture.unchecked(stream, &captured) == CUDA_SUCCESS) driver().cuGraphDestroy.unchecked(captured);
+      if (driver().cuStreamEndCapture.unchecked(stream, &captured) == CUDA_SUCCESS)
+        driver().cuGraphDestroy.unchecked(captured);
       throw;
     }
     driver().cuStreamEndCapture(stream, &captured);
@@ -237,7 +241,8 @@ void Executable::launch_each(const Machine& machine, Call& call, backend::Observ
         for (const int lane : task.waits) machine.await_mark(task.device, devices_[lane]);
         if (observer != nullptr) machine.wait_for(task.device);
         const Time start = observer != nullptr ? Time::clock::now() : Time{};
-        for (const Launch& launch : task.launches) queue(machine, launch, call.bind(launch, task.lane), device.stream.get());
+        for (const Launch& launch : task.launches)
+          queue(machine, launch, call.bind(launch, task.lane), device.stream.get());
         if (observer == nullptr) continue;
         machine.wait_for(task.device);
         observer->record(program_.steps[index], task.device, start, Time::clock::now());

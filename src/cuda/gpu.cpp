@@ -64,7 +64,8 @@ std::string_view text_of(CUresult result) {
 
 }  // namespace
 
-Library::Library(std::string file, const char* advice) : file_(std::move(file)), handle_(dlopen(file_.c_str(), RTLD_NOW)) {
+Library::Library(std::string file, const char* advice)
+    : file_(std::move(file)), handle_(dlopen(file_.c_str(), RTLD_NOW)) {
   if (handle_ != nullptr) return;
   const std::string reason = dlerror();
   handle_ = open_in_toolkit(file_);
@@ -86,8 +87,9 @@ void throw_failure(const char* function, CUresult result) {
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
     throw Error(ErrorCode::out_of_memory, "Cuda: {} ran out of memory. Free some tensors.", function);
   }
-  throw Error(ErrorCode::device_failure, "Cuda: {} failed with error {}, {}. If later calls fail too, restart the program.",
-              function, static_cast<int>(result), text_of(result));
+  throw Error(ErrorCode::device_failure,
+              "Cuda: {} failed with error {}, {}. If later calls fail too, restart the program.", function,
+              static_cast<int>(result), text_of(result));
 }
 
 template <>
@@ -105,7 +107,8 @@ std::string compile_kernel(const std::string& text, int architecture) {
   }
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = nullptr;
-  api.nvrtcCreateProgram(&program, text.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(), names.data());
+  api.nvrtcCreateProgram(&program, text.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
+                         names.data());
   const Owned<nvrtcProgram*, nvrtcResult> owner(&program, api.nvrtcDestroyProgram.unchecked);
 
   // Without --fmad, fusing never changes a value, and random numbers are the CPU's to the bit.
@@ -117,8 +120,9 @@ std::string compile_kernel(const std::string& text, int architecture) {
     api.nvrtcGetProgramLogSize(program, &size);
     std::string log(size, '\0');
     api.nvrtcGetProgramLog(program, log.data());
-    throw Error(ErrorCode::device_failure, "Cuda: NVRTC {} cannot compile for sm_{}. Use a toolkit that knows this GPU.\n{}",
-                toolkit_major, architecture, log.c_str());
+    throw Error(ErrorCode::device_failure,
+                "Cuda: NVRTC {} cannot compile for sm_{}. Use a toolkit that knows this GPU.\n{}", toolkit_major,
+                architecture, log.c_str());
   }
   api.nvrtcGetCUBINSize(program, &size);
   std::string code(size, '\0');

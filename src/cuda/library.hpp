@@ -113,7 +113,8 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Result (*)(Handle)>
 
 /// Calls `create(&handle, arguments...)`.
 template <class Handle, class Result, class Create, class... Arguments>
-Owned<Handle, Result> make_owned(const Function<Result(Handle)>& destroy, const Create& create, Arguments... arguments) {
+Owned<Handle, Result> make_owned(const Function<Result(Handle)>& destroy, const Create& create,
+                                 Arguments... arguments) {
   Handle handle = nullptr;
   create(&handle, arguments...);
   return {handle, destroy.unchecked};

@@ -16,7 +16,9 @@ Machine::Machine(const RuntimeOptions& runtime, Cuda::Options own)
     Gpu& gpu = Gpu::numbered(used[device % used.size()]);
     const Current current(gpu);
     if (!pools_.contains(gpu.number())) pools_.emplace(gpu.number(), make_pool(gpu, used));
-    const auto stream = [] { return make_owned(driver().cuStreamDestroy, driver().cuStreamCreate, CU_STREAM_NON_BLOCKING); };
+    const auto stream = [] {
+      return make_owned(driver().cuStreamDestroy, driver().cuStreamCreate, CU_STREAM_NON_BLOCKING);
+    };
     devices_.push_back({&gpu, pools_.at(gpu.number()).handle.get(), stream(), stream(),
                         make_owned(driver().cuEventDestroy, driver().cuEventCreate, CU_EVENT_DISABLE_TIMING)});
   }

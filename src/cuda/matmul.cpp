@@ -65,7 +65,8 @@ void set(const Descriptor<cublasLtMatrixLayout_t>& target, cublasLtMatrixLayoutA
   blas().cublasLtMatrixLayoutSetAttribute(target.get(), attribute, &value, sizeof(T));
 }
 template <class T>
-void set(const Descriptor<cublasLtMatmulPreference_t>& target, cublasLtMatmulPreferenceAttributes_t attribute, T value) {
+void set(const Descriptor<cublasLtMatmulPreference_t>& target, cublasLtMatmulPreferenceAttributes_t attribute,
+         T value) {
   blas().cublasLtMatmulPreferenceSetAttribute(target.get(), attribute, &value, sizeof(T));
 }
 
@@ -120,8 +121,8 @@ class BlasMatmul final : public Matmul {
     set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, spec_.d.alignment);
     int found = 0;
     const auto& search = blas().cublasLtMatmulAlgoGetHeuristic;
-    const cublasStatus_t status =
-        search.unchecked(handle_, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(), wishes.get(), 1, &best_, &found);
+    const cublasStatus_t status = search.unchecked(handle_, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(),
+                                                   wishes.get(), 1, &best_, &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return false;
     if (status != CUBLAS_STATUS_SUCCESS) throw_failure(search.name, status);
     return found > 0 && best_.state == CUBLAS_STATUS_SUCCESS;

@@ -110,7 +110,8 @@ class Communicator final : public NcclLink {
 
 std::unique_ptr<NcclLink> NcclLink::connect(Machine& machine, backend::ProcessGroup& processes) {
   constexpr std::string_view call = "Cuda: connecting NCCL";
-  const std::vector<std::string> gpus = processes.all_gather(call, has_nccl() ? machine.devices()[0].gpu->identity() : "");
+  const std::vector<std::string> gpus =
+      processes.all_gather(call, has_nccl() ? machine.devices()[0].gpu->identity() : "");
   const std::set<std::string> distinct(gpus.begin(), gpus.end());
   if (distinct.size() != gpus.size() || distinct.contains("")) return nullptr;
 

@@ -9,6 +9,9 @@
 #include "conformance/op_suites.hpp"
 #include "conformance/suites.hpp"
 
+#ifdef DTENSOR_CONFORMANCE_CUDA
+#include <dtensor/backends/cuda.hpp>
+#endif
 #ifdef DTENSOR_CONFORMANCE_MPI
 #include <dtensor/backends/mpi.hpp>
 #endif
@@ -23,7 +26,7 @@ Runs the corpus files that DIR holds. Exits with 1 if a case fails, and 2 on bad
   --filter REGEX  the cases whose id contains a match
   --sample N      at most N cases of each file, evenly spread
   --seed N        other choices of mesh and layout (default 0)
-  --backend NAME  cpu (default), or mpi under mpirun
+  --backend NAME  cpu (default) or cuda, or under mpirun mpi or mpi-cuda
   --verbose       say why each case fails, with its mesh and layouts
 )";
 
@@ -43,7 +46,13 @@ RuntimeMaker runtime_maker(const Options& options) {
 #ifdef DTENSOR_CONFORMANCE_MPI
   if (options.backend == "mpi") return runtime_of<Mpi<Cpu>>;
 #endif
-  throw Failure("there is no backend '{}'. See --help.", options.backend);
+#ifdef DTENSOR_CONFORMANCE_CUDA
+  if (options.backend == "cuda") return runtime_of<Cuda>;
+#ifdef DTENSOR_CONFORMANCE_MPI
+  if (options.backend == "mpi-cuda") return runtime_of<Mpi<Cuda>>;
+#endif
+#endif
+  throw Failure("this build has no backend '{}'. See --help.", options.backend);
 }
 
 std::vector<Suite> all_suites(const Options& options) {

@@ -17,9 +17,13 @@ struct Collector final : cuda::Target {
     sources.insert(source.text);
     return nullptr;
   }
-  std::shared_ptr<const cuda::Matmul> plan(dt::DeviceId /*device*/, const cuda::MatmulSpec& /*spec*/) override { return {}; }
+  std::shared_ptr<const cuda::Matmul> plan(dt::DeviceId /*device*/, const cuda::MatmulSpec& /*spec*/) override {
+    return {};
+  }
   cuda::Reach reach(dt::DeviceId /*from*/, dt::DeviceId /*to*/) override { return cuda::Reach::same_gpu; }
-  std::array<std::int64_t, 2> fault_site(dt::DeviceId /*device*/, const dt::backend::Step& /*step*/) override { return {}; }
+  std::array<std::int64_t, 2> fault_site(dt::DeviceId /*device*/, const dt::backend::Step& /*step*/) override {
+    return {};
+  }
 
   std::set<std::string> sources;
 };
@@ -48,7 +52,9 @@ TEST_CASE("NVRTC compiles every kernel of the corpus", "[.][nvrtc]") {
   const std::string path = shared_path("conformance/ops.jsonl");
   if (skip_without(path)) return;
   Collector collector;
-  const auto make = [&](int devices) -> dt::detail::AnyRuntime { return dt::Runtime<Rehearsal>({.devices = devices}, &collector); };
+  const auto make = [&](int devices) -> dt::detail::AnyRuntime {
+    return dt::Runtime<Rehearsal>({.devices = devices}, &collector);
+  };
   for (const dt::conformance::Case& test : dt::conformance::op_suites(make, 0)[0].load(path)) {
     INFO(test.id);
     CHECK_NOTHROW(test.check());

@@ -12,7 +12,8 @@ constexpr Tolerance exact{0, 0};
 constexpr Tolerance sums{1e-4, 1e-4};
 
 /// Compiles `function` for each backend, and compares. `split` cuts the first input's last dimension in two.
-void compare(const std::vector<dt::HostTensor>& inputs, Tolerance tolerance, const Function& function, bool split = false) {
+void compare(const std::vector<dt::HostTensor>& inputs, Tolerance tolerance, const Function& function,
+             bool split = false) {
   const auto results_on = [&](const contract::Runtime& runtime) {
     const dt::Mesh mesh(split ? "x=2" : "x=1");
     Tensors in;
@@ -38,7 +39,8 @@ std::vector<dt::HostTensor> randoms(const std::vector<dt::Shape>& shapes, DType 
 /// The value of `f`, then its gradients along the last input.
 Function with_gradients(const std::function<Tensor(const Tensors&)>& f) {
   return [f](const Tensors& in) {
-    Tensors results = dt::grad([&](const Tensors& x) { return dt::sum(f(x) * in.back()); })(Tensors(in.begin(), in.end() - 1));
+    Tensors results =
+        dt::grad([&](const Tensors& x) { return dt::sum(f(x) * in.back()); })(Tensors(in.begin(), in.end() - 1));
     results.insert(results.begin(), f(in));
     return results;
   };
@@ -57,8 +59,8 @@ TEST_CASE("formulas are right on large, shifted, broadcast and many-sided views"
 }
 
 TEST_CASE("casts round and saturate as on the CPU", "[kernels]") {
-  const dt::HostTensor floats({12}, std::vector<double>{0.5, -2.5, 1 + 0x1p-11 + 0x1p-40, 1 + 0x1p-8 + 0x1p-40, 65520, 3e-8,
-                                                        300.7, -3e9, 1e19, 1e300, -infinity, std::nan("")});
+  const dt::HostTensor floats({12}, std::vector<double>{0.5, -2.5, 1 + 0x1p-11 + 0x1p-40, 1 + 0x1p-8 + 0x1p-40, 65520,
+                                                        3e-8, 300.7, -3e9, 1e19, 1e300, -infinity, std::nan("")});
   constexpr std::int64_t tie = (std::int64_t{1} << 60) + (std::int64_t{1} << 52);
   const dt::HostTensor integers({6}, std::vector<std::int64_t>{tie, tie + 1, -tie - 1, 2049, -129, INT64_MIN});
   for (const dt::HostTensor& values : {floats, floats.astype(DType::f16), integers}) {
@@ -71,18 +73,23 @@ TEST_CASE("casts round and saturate as on the CPU", "[kernels]") {
 }
 
 TEST_CASE("random integers and uniforms are the CPU's to the bit", "[kernels]") {
-  compare(randoms({{1, 2}}), exact, [](const Tensors& x) -> Tensors {
-    const Tensor key = dt::random::key(x[0].runtime(), 11, x[0].mesh());
-    const dt::Layout columns(x[0].mesh(), "-,x");
-    return {dt::random::uniform(key, {9, 31}, {.low = -0.3, .high = 1.7, .layout = columns}),
-            dt::random::integers(key, {9, 31}, -5, 1000003, {.layout = columns})};
-  }, true);
+  compare(
+      randoms({{1, 2}}), exact,
+      [](const Tensors& x) -> Tensors {
+        const Tensor key = dt::random::key(x[0].runtime(), 11, x[0].mesh());
+        const dt::Layout columns(x[0].mesh(), "-,x");
+        return {dt::random::uniform(key, {9, 31}, {.low = -0.3, .high = 1.7, .layout = columns}),
+                dt::random::integers(key, {9, 31}, -5, 1000003, {.layout = columns})};
+      },
+      true);
 }
 
 TEST_CASE("reductions and scans are right along long rows and down columns", "[kernels]") {
   compare(randoms({{3, 40000}, {700, 40}, {20, 9, 30}}), sums, [](const Tensors& x) -> Tensors {
-    return {dt::sum(x[0], {1}),    dt::sum(x[1], {0}), dt::sum(x[2], {0, 2}), dt::max(x[1], {0}),
-            dt::argmax(x[0], 1), dt::argmin(x[1], 0), dt::cumsum(x[1], 0), dt::cumsum(dt::slice_axis(x[0], 1, 0, 5000), 1)};
+    return {dt::sum(x[0], {1}),    dt::sum(x[1], {0}),
+            dt::sum(x[2], {0, 2}), dt::max(x[1], {0}),
+            dt::argmax(x[0], 1),   dt::argmin(x[1], 0),
+            dt::cumsum(x[1], 0),   dt::cumsum(dt::slice_axis(x[0], 1, 0, 5000), 1)};
   });
 }
 
@@ -98,7 +105,8 @@ TEST_CASE("repeated indices add in order, and the last one replaces", "[kernels]
   std::vector<dt::HostTensor> inputs = randoms({{3, 19, 4}, {3, 300, 4}, {3, 150, 4}});
   for (const dt::HostTensor& picks : randoms({{300}, {3, 150, 4}}, DType::i64)) inputs.push_back(picks);
   compare(inputs, {}, [](const Tensors& x) -> Tensors {
-    const auto along = dt::grad([&](const Tensor& table) { return dt::sum(dt::take_along_axis(table, x[4] + 9, 1) * x[2]); });
+    const auto along =
+        dt::grad([&](const Tensor& table) { return dt::sum(dt::take_along_axis(table, x[4] + 9, 1) * x[2]); });
     return {dt::scatter_add(x[0], x[3] + 9, x[1], 1), dt::scatter(x[0], x[3] + 9, x[1], 1), along(x[0])};
   });
 }
@@ -106,7 +114,8 @@ TEST_CASE("repeated indices add in order, and the last one replaces", "[kernels]
 TEST_CASE("softmax and the norms are right on rows that a whole block shares", "[kernels]") {
   const auto inputs = randoms({{2, 1500}, {1500}, {2, 1500}});
   compare(inputs, sums, with_gradients([](const Tensors& x) { return dt::layer_norm(x[0], x[1], x[1]); }));
-  compare(inputs, sums, with_gradients([](const Tensors& x) { return dt::rms_norm(x[0], x[1]) + dt::log_softmax(x[0]); }));
+  compare(inputs, sums,
+          with_gradients([](const Tensors& x) { return dt::rms_norm(x[0], x[1]) + dt::log_softmax(x[0]); }));
 }
 
 TEST_CASE("products are right however their operands lie", "[kernels]") {
@@ -128,20 +137,24 @@ TEST_CASE("a bias, a residual and a 16-bit GELU need no kernel beside cuBLASLt's
   for (const std::int64_t rows : {1, 8}) {
     const std::int64_t before = dt::Cuda::kernels_compiled();
     const std::vector<dt::Shape> shapes{{rows, 16}, {16, 24}, {24}, {rows, 24}};
-    compare(randoms(shapes), sums, [](const Tensors& x) -> Tensors { return {x[3] + (dt::matmul(x[0], x[1]) + x[2])}; });
+    compare(randoms(shapes), sums,
+            [](const Tensors& x) -> Tensors { return {x[3] + (dt::matmul(x[0], x[1]) + x[2])}; });
     compare(randoms(shapes, DType::f16), {4e-3, 4e-3}, [](const Tensors& x) -> Tensors {
       return {dt::gelu(dt::matmul(x[0], x[1]) + x[2], {dt::GeluApproximation::tanh})};
     });
     CHECK(dt::Cuda::kernels_compiled() == before);
   }
   // cuBLASLt has no bias for each row of a row-major result.
-  compare(randoms({{8, 16}, {16, 24}, {8, 1}}), sums, [](const Tensors& x) -> Tensors { return {dt::matmul(x[0], x[1]) + x[2]}; });
+  compare(randoms({{8, 16}, {16, 24}, {8, 1}}), sums,
+          [](const Tensors& x) -> Tensors { return {dt::matmul(x[0], x[1]) + x[2]}; });
 }
 
 TEST_CASE("attention and its gradient are right over several tiles", "[kernels]") {
   const auto inputs = randoms({{1, 2, 70, 18}, {1, 1, 70, 18}, {1, 1, 70, 66}, {1, 2, 70, 66}});
-  compare(inputs, sums, with_gradients([](const Tensors& x) { return dt::attention(x[0], x[1], x[2], {.causal = true}); }));
-  compare(randoms({{1, 1, 5, 70}, {1, 1, 130, 70}, {1, 1, 130, 3}, {1, 1, 5, 3}}), sums, with_gradients([](const Tensors& x) {
+  compare(inputs, sums,
+          with_gradients([](const Tensors& x) { return dt::attention(x[0], x[1], x[2], {.causal = true}); }));
+  compare(randoms({{1, 1, 5, 70}, {1, 1, 130, 70}, {1, 1, 130, 3}, {1, 1, 5, 3}}), sums,
+          with_gradients([](const Tensors& x) {
             const Tensor late = dt::arange(x[0].runtime(), 130, dt::Layout::replicated(x[0].mesh(), 1)) > 80;
             return dt::attention(x[0], x[1], x[2], late);
           }));
@@ -152,7 +165,8 @@ TEST_CASE("decoding reads no key or value past its position", "[kernels]") {
     compare(randoms({{1, 2, queries, 40}, {1, 1, 50, 40}, {1, 1, 50, 130}}), sums, [&](const Tensors& x) -> Tensors {
       const dt::Layout whole = dt::Layout::replicated(x[0].mesh(), 0);
       const Tensor position = dt::astype(dt::full(x[0].runtime(), {}, 20, whole), DType::i64);
-      const Tensor unused = dt::expand_dims(dt::arange(x[0].runtime(), 50, dt::Layout::replicated(x[0].mesh(), 1)), 1) >= 20 + queries;
+      const Tensor unused =
+          dt::expand_dims(dt::arange(x[0].runtime(), 50, dt::Layout::replicated(x[0].mesh(), 1)), 1) >= 20 + queries;
       const auto cache = [&](const Tensor& filled) { return dt::where(unused, std::nan(""), filled); };
       return {dt::attention(x[0], cache(x[1]), cache(x[2]), {.query_offset = position})};
     });

@@ -8,7 +8,8 @@ namespace {
 
 using contract::check_shards;
 
-const contract::Registration on_one_gpu({"Cuda on one GPU", [] { return Gpus({.devices = contract::devices}, {.gpus = {0}}); }});
+const contract::Registration on_one_gpu({"Cuda on one GPU",
+                                         [] { return Gpus({.devices = contract::devices}, {.gpus = {0}}); }});
 const contract::Registration on_all_gpus({"Cuda on all GPUs", [] { return Gpus({.devices = contract::devices}); }});
 
 std::string message_of(const std::function<void()>& call) {
@@ -27,13 +28,15 @@ TEST_CASE("without a GPU, making the runtime is a clear error", "[.][no-gpu]") {
   CHECK(error_code_of([] { Gpus(); }) == dt::ErrorCode::unsupported);
   const std::string message = message_of([] { Gpus(); });
   CAPTURE(message);
-  CHECK((message.find("Install NVIDIA's driver") != message.npos || message.find("no GPU can be used") != message.npos));
+  CHECK(
+      (message.find("Install NVIDIA's driver") != message.npos || message.find("no GPU can be used") != message.npos));
 }
 
 TEST_CASE("devices take the chosen GPUs in turn", "[cuda]") {
   const int last = dt::Cuda::gpu_count() - 1;
   const Gpus gpus({.devices = 3}, {.gpus = {last, 0}});
-  CHECK(std::vector{gpus.backend().gpu_of(0), gpus.backend().gpu_of(1), gpus.backend().gpu_of(2)} == std::vector{last, 0, last});
+  CHECK(std::vector{gpus.backend().gpu_of(0), gpus.backend().gpu_of(1), gpus.backend().gpu_of(2)} ==
+        std::vector{last, 0, last});
   CHECK(error_code_of([&] { (void)gpus.backend().gpu_of(3); }) == dt::ErrorCode::out_of_range);
   CHECK(error_code_of([&] { Gpus({}, {.gpus = {0, last + 1}}); }) == dt::ErrorCode::out_of_range);
   CHECK(error_code_of([] { Gpus({.devices = dt::Cuda::max_devices + 1}); }) == dt::ErrorCode::out_of_range);
@@ -125,7 +128,8 @@ TEST_CASE("after a fatal error every call throws", "[.][breaks-gpu]") {
   std::array<std::byte, 16> too_much{};
   CHECK(error_code_of([&] { backend.write(0, address, too_much); }) == dt::ErrorCode::device_failure);
   CHECK(error_code_of([&] { backend.synchronize(); }) == dt::ErrorCode::device_failure);
-  CHECK(error_code_of([] { dt::ones(Gpus(), {2}, dt::Layout(dt::Mesh("x=1"), "x")); }) == dt::ErrorCode::device_failure);
+  CHECK(error_code_of([] { dt::ones(Gpus(), {2}, dt::Layout(dt::Mesh("x=1"), "x")); }) ==
+        dt::ErrorCode::device_failure);
   backend.deallocate(0, address, 8);
 }
 
@@ -140,7 +144,8 @@ TEST_CASE("copies between the CPU and GPUs keep layouts and addends", "[cuda]") 
     CHECK(dt::to_host(there) == dt::to_host(x));
     CHECK(dt::unpack(dt::copy_to_runtime(there, cpu)) == dt::unpack(x));
   }
-  const auto sparse = dt::SparseTensorWithLayout<dt::Cpu>::from_dense(dt::distribute(cpu, counting({3, 2}), dt::Layout(mesh, "y,x")));
+  const auto sparse =
+      dt::SparseTensorWithLayout<dt::Cpu>::from_dense(dt::distribute(cpu, counting({3, 2}), dt::Layout(mesh, "y,x")));
   CHECK(dt::unpack(dt::copy_to_runtime(sparse, gpus)) == dt::unpack(sparse));
   CHECK(message_of([&] { dt::copy_to_runtime(dt::to_dense(sparse), Gpus()); }).starts_with("copy_to_runtime: mesh"));
 }
@@ -151,7 +156,8 @@ TEST_CASE("DLPack names a shard's GPU and its memory there", "[cuda]") {
   CHECK(shard->dl_tensor.device.device_type == kDLCUDA);
   CHECK(shard->dl_tensor.device.device_id == gpus.backend().gpu_of(1));
   std::array<float, 2> values{};
-  gpus.backend().read(1, static_cast<const std::byte*>(shard->dl_tensor.data), std::as_writable_bytes(std::span(values)));
+  gpus.backend().read(1, static_cast<const std::byte*>(shard->dl_tensor.data),
+                      std::as_writable_bytes(std::span(values)));
   CHECK(values == std::array<float, 2>{4, 6});
   shard->deleter(shard);
 }

@@ -99,8 +99,8 @@ TensorWithLayout<B> pack(const Runtime<B>& runtime, const std::vector<HostTensor
   return TensorWithLayout<B>(detail::pack(engine_of(runtime), parts, layout));
 }
 
-/// `x` on the same devices of another runtime, such as a GPU's, in the same layout. Under a partial one, it has the same
-/// addends. Throws Error for a traced tensor, or if the runtime lacks a device.
+/// `x` on the same devices of another runtime, such as a GPU's, in the same layout. Under a partial one, it has the
+/// same addends. Throws Error for a traced tensor, or if the runtime lacks a device.
 template <Backend From, Backend To>
 TensorWithLayout<To> copy_to_runtime(const TensorWithLayout<From>& x, const Runtime<To>& runtime) {
   return TensorWithLayout<To>(detail::copy_to_runtime(x, engine_of(runtime)));

@@ -298,7 +298,8 @@ DTENSOR_INLINE AnyTensor copy_to_runtime(const AnyTensor& x, const EnginePtr& en
     const std::span<std::byte> room = writer->shards()[i].bytes;
     const std::span<const std::byte> bytes = parts[writer->leaders()[i]].bytes();
     if (bytes.size() != room.size()) {
-      throw Error(ErrorCode::failed_precondition, "{}: the runtimes number their processes differently. Give both one communicator.", op);
+      throw Error(ErrorCode::failed_precondition,
+                  "{}: the runtimes number their processes differently. Give both one communicator.", op);
     }
     std::ranges::copy(bytes, room.begin());
   }

@@ -37,7 +37,8 @@ AnyTensor sparse_from_coo(const char* op, const EnginePtr& engine, const HostSpa
 AnyTensor sparse_from_csr(const EnginePtr& engine, const HostTensor& row_offsets, const HostTensor& columns,
                           const HostTensor& values, const Shape& shape, const Layout& layout);
 /// Without `dtype`, it is that of the parts.
-AnyTensor sparse_pack(const char* op, const EnginePtr& engine, std::span<const HostSparseTensor> parts, const Layout& layout, std::optional<DType> dtype = {});
+AnyTensor sparse_pack(const char* op, const EnginePtr& engine, std::span<const HostSparseTensor> parts,
+                      const Layout& layout, std::optional<DType> dtype = {});
 /// Asks `entries_in` for each local shard, with indices that count from the start of its box. Under a partial layout
 /// they become the first addend.
 AnyTensor sparse_from_shards(const char* op, const EnginePtr& engine, const Shape& shape, DType dtype, int sparse_rank,

@@ -187,7 +187,8 @@ DTENSOR_INLINE AnyTensor sparse_from_csr(const EnginePtr& engine, const HostTens
   rethrow_from_op("from_csr");
 }
 
-DTENSOR_INLINE AnyTensor sparse_pack(const char* op, const EnginePtr& engine, std::span<const HostSparseTensor> parts, const Layout& layout, std::optional<DType> dtype) try {
+DTENSOR_INLINE AnyTensor sparse_pack(const char* op, const EnginePtr& engine, std::span<const HostSparseTensor> parts,
+                                     const Layout& layout, std::optional<DType> dtype) try {
   std::vector<Shape> shapes;
   for (const HostSparseTensor& part : parts) {
     require_one_dtype(parts[0].values.dtype(), part.values.dtype());

@@ -12,7 +12,8 @@ constexpr int most_dims = max_rank + 2;
 constexpr int usual_threads = 256;
 
 template <class Kernel>
-concept Lowerable = requires(Lowering& to, const Kernel& kernel, const Views& views) { lower(to, kernel, views, views); };
+concept Lowerable =
+    requires(Lowering& to, const Kernel& kernel, const Views& views) { lower(to, kernel, views, views); };
 
 }  // namespace
 

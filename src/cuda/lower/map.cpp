@@ -62,16 +62,19 @@ std::string value_of(const Term& term, int number, std::size_t first_index) {
 /// Every input is read before an output is written, since they may be the same.
 std::string define_formula(const Expression& formula, const Views& in, const Views& out, int width) {
   const std::size_t first_index = in.size() + out.size();
-  std::string text = fmt::format("struct Formula : Map<{}, {}, {}> {{\n  void run() const {{\n", width,
-                                 first_index + formula.index_weights.size(), std::ranges::count_if(formula.terms, is_number));
+  std::string text =
+      fmt::format("struct Formula : Map<{}, {}, {}> {{\n  void run() const {{\n", width,
+                  first_index + formula.index_weights.size(), std::ranges::count_if(formula.terms, is_number));
   text += "    if (thread_number() >= space.count) return;\n    const auto at = space.locate(thread_number());\n";
-  for (std::size_t i = 0; i < in.size(); ++i) text += fmt::format("    const auto x{0} = load<{1}>({0}, at);\n", i, in[i].dtype);
+  for (std::size_t i = 0; i < in.size(); ++i)
+    text += fmt::format("    const auto x{0} = load<{1}>({0}, at);\n", i, in[i].dtype);
   for (std::size_t i = 0; i < out.size(); ++i) text += fmt::format("    Pack<{}, width> y{};\n", out[i].dtype, i);
   text += "#pragma unroll\n    for (int lane = 0; lane < width; ++lane) {\n";
   int numbers = 0;
   for (std::size_t i = 0; i < formula.terms.size(); ++i) {
     const Term& term = formula.terms[i];
-    text += fmt::format("      const auto t{} = convert<{}>({});\n", i, term.dtype, value_of(term, numbers, first_index));
+    text +=
+        fmt::format("      const auto t{} = convert<{}>({});\n", i, term.dtype, value_of(term, numbers, first_index));
     numbers += is_number(term) ? 1 : 0;
   }
   for (std::size_t i = 0; i < out.size(); ++i) {

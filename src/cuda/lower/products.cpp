@@ -20,7 +20,8 @@ struct Epilogue {
 std::optional<Epilogue> match(const Expression& formula) {
   const DType dtype = formula.terms[formula.results[0]].dtype;
   const auto is_other = [&](const Term& term) { return term.dtype != dtype || term.op == ScalarOp::check_range; };
-  if (formula.results.size() != 1 || !is_float(dtype) || std::ranges::any_of(formula.terms, is_other)) return std::nullopt;
+  if (formula.results.size() != 1 || !is_float(dtype) || std::ranges::any_of(formula.terms, is_other))
+    return std::nullopt;
   Epilogue epilogue;
   const Term* term = &formula.terms[formula.results[0]];
   // cuBLASLt promises no accuracy for its GELU, so only 16-bit results use it.
@@ -219,8 +220,8 @@ void lower(Lowering& to, const backend::Contract& contract, const Views& in, con
 void lower(Lowering& to, const backend::Attention& attention, const Views& in, const Views& out) {
   constexpr Index most_single_queries = 4;
   const bool singly = in[0].shape[2] <= most_single_queries;
-  const Space blocks = blocks_over(out[0].shape, singly ? Shape{1, 1, 1, tiling::query_columns}
-                                                        : Shape{1, 1, tiling::rows, tiling::columns});
+  const Space blocks = blocks_over(
+      out[0].shape, singly ? Shape{1, 1, 1, tiling::query_columns} : Shape{1, 1, tiling::rows, tiling::columns});
   launch_tiles(to, {"attention.cuh", fmt::format("Attend{}<{}>", singly ? "One" : "", attention_types(attention, in))},
                attention_inputs(attention, in, blocks).array(out[0]).array(out[1]), blocks);
 }
@@ -230,8 +231,8 @@ void lower(Lowering& to, const backend::AttentionGradient& gradient, const Views
   const View& logsumexp = in[in.size() - 2];
   const View& slope = in.back();
   const DType real = logsumexp.dtype;
-  const Expression times{{{ScalarOp::input, real, {}, 0}, {ScalarOp::input, real, {}, 1}, {ScalarOp::multiply, real, {0, 1}}},
-                         {2}};
+  const Expression times{
+      {{ScalarOp::input, real, {}, 0}, {ScalarOp::input, real, {}, 1}, {ScalarOp::multiply, real, {0, 1}}}, {2}};
   const View terms = to.scratch(real, result.shape);
   const View levels = to.scratch(real, logsumexp.shape);
   lower(to, backend::Map{times}, {result, slope}, {terms});
@@ -242,7 +243,8 @@ void lower(Lowering& to, const backend::AttentionGradient& gradient, const Views
     const std::string name =
         fmt::format("AttendGradient<{}, {}, {}>", attention_types(gradient.forward, in), out[operand].dtype, operand);
     Arguments arguments = attention_inputs(gradient.forward, in, blocks);
-    launch_tiles(to, {"attention.cuh", name}, arguments.array(logsumexp).array(slope).array(levels).array(out[operand]), blocks);
+    launch_tiles(to, {"attention.cuh", name}, arguments.array(logsumexp).array(slope).array(levels).array(out[operand]),
+                 blocks);
   }
 }
 

@@ -59,8 +59,9 @@ Rows rows_to_reduce(const View& in, const View& out, int kept) {
 void launch_reduce(Lowering& to, const Rows& rows, Reduction reduction, const View& in, const View& out, Index length) {
   constexpr const char* names[] = {"Sum", "Product", "Max", "Min"};
   const DType total = detail::widened(out.dtype);
-  rows.launch(to, fmt::format("Reduce<{}, {}, {}, {}>", in.dtype, total, out.dtype, names[static_cast<int>(reduction)]),
-              rows.arguments().address(in).address(out).numbers({length, word_of(identity_of(reduction, total), total)}));
+  rows.launch(
+      to, fmt::format("Reduce<{}, {}, {}, {}>", in.dtype, total, out.dtype, names[static_cast<int>(reduction)]),
+      rows.arguments().address(in).address(out).numbers({length, word_of(identity_of(reduction, total), total)}));
 }
 
 /// Reduces each `length` elements of a row, to [kept..., parts].
@@ -98,7 +99,8 @@ void lower(Lowering& to, const backend::Reduce& reduce, const Views& in, const V
   // Enough threads to fill a GPU, and few enough terms in each that its sum stays accurate.
   const Index length = rows.team * std::clamp<Index>(in[0].shape.elements() >> 17U, 32, 1024);
   if (rows.inner.count() <= length) return launch_reduce(to, rows, reduce.reduction, in[0], out[0], length);
-  lower(to, reduce, {reduce_parts(to, reduce.reduction, in[0], detail::widened(out[0].dtype), kept, length, rows.team)}, out);
+  lower(to, reduce, {reduce_parts(to, reduce.reduction, in[0], detail::widened(out[0].dtype), kept, length, rows.team)},
+        out);
 }
 
 void lower(Lowering& to, const backend::Scan& scan, const Views& in, const Views& out) {
@@ -135,7 +137,8 @@ void lower(Lowering& to, const backend::Normalize& normalize, const Views& in, c
   const Rows rows(in[0].shape, {all[0].strides, all[1].strides, all[2].strides, out[0].strides},
                   in[0].shape.rank() - normalize.dims);
   Arguments arguments = rows.arguments().address(all[0]).address(all[1]).address(all[2]).address(out[0]);
-  rows.launch(to, fmt::format("Normalize<{}>", in[0].dtype), arguments.numbers({normalize.centered}).real(normalize.epsilon));
+  rows.launch(to, fmt::format("Normalize<{}>", in[0].dtype),
+              arguments.numbers({normalize.centered}).real(normalize.epsilon));
 }
 
 void lower(Lowering& to, const backend::NormalizeGradient& gradient, const Views& in, const Views& out) {

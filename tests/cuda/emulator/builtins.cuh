@@ -38,10 +38,10 @@ inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c);
 template <class Argument>
 Argument argument_of(void (*kernel)(Argument));
 
-#define EXPORT_KERNEL(kernel)                                                               \
-  extern "C" __attribute__((visibility("default"))) void emulated_run(const void* argument, \
+#define EXPORT_KERNEL(kernel)                                                                         \
+  extern "C" __attribute__((visibility("default"))) void emulated_run(const void* argument,           \
                                                                       const EmulatedThread* thread) { \
-    emulated = thread;                                                                      \
-    kernel(*static_cast<const decltype(argument_of(kernel))*>(argument));                   \
-  }                                                                                         \
+    emulated = thread;                                                                                \
+    kernel(*static_cast<const decltype(argument_of(kernel))*>(argument));                             \
+  }                                                                                                   \
   extern "C" __attribute__((visibility("default"))) const unsigned long emulated_size = sizeof(argument_of(kernel));

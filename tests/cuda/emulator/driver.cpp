@@ -134,7 +134,8 @@ Work kernel_work(const CUDA_KERNEL_NODE_PARAMS& launch) {
   };
 }
 
-CUresult add_node(CUgraphNode* node, CUgraph graph, const CUgraphNode* needs, std::size_t count, std::vector<Work> work) {
+CUresult add_node(CUgraphNode* node, CUgraph graph, const CUgraphNode* needs, std::size_t count,
+                  std::vector<Work> work) {
   if (std::set(needs, needs + count).size() != count || work.empty() || !work[0]) return CUDA_ERROR_INVALID_VALUE;
   *node = &graph->nodes.emplace_back(CUgraphNode_st{graph->nodes.size(), {}, std::move(work)});
   for (std::size_t i = 0; i < count; ++i) (*node)->needs.push_back(needs[i]->index);
@@ -283,11 +284,13 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, CUstream stream) {
-  return emulator::queue(stream, [=] { has_access(stream->context, to, bytes) && std::memcpy(pointer(to), from, bytes); });
+  return emulator::queue(stream,
+                         [=] { has_access(stream->context, to, bytes) && std::memcpy(pointer(to), from, bytes); });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
-  return emulator::queue(stream, [=] { has_access(stream->context, from, bytes) && std::memcpy(to, pointer(from), bytes); });
+  return emulator::queue(stream,
+                         [=] { has_access(stream->context, from, bytes) && std::memcpy(to, pointer(from), bytes); });
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) {

@@ -67,7 +67,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int /*count*/, const char*
       "-fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error";
   const char* more = std::getenv("EMULATOR_FLAGS");
   const std::string command = fmt::format("'{}' {} {}", EMULATOR_COMPILER, options, more != nullptr ? more : "");
-  for (const char* name : {"builtins.cuh", "thread.hpp"}) program->headers[name] = read_file(fs::path(EMULATOR_SOURCES) / name);
+  for (const char* name : {"builtins.cuh", "thread.hpp"})
+    program->headers[name] = read_file(fs::path(EMULATOR_SOURCES) / name);
   std::string setting = command;
   for (const auto& [name, text] : program->headers) setting += text;
   const fs::path folder = fs::path(EMULATOR_CACHE) / hash_of(setting);
@@ -154,8 +155,12 @@ struct Matrix {
   [[nodiscard]] std::byte* at(Index batch, Index row, Index column) const {
     return data + (batch * strides[0] + row * strides[1] + column * strides[2]) * size_of(dtype);
   }
-  [[nodiscard]] std::size_t bytes() const { return at(shape[0] - 1, shape[1] - 1, shape[2] - 1) - data + size_of(dtype); }
-  [[nodiscard]] double load(const std::byte* address) const { return dtensor::Scalar::load(dtype, address).as<double>(); }
+  [[nodiscard]] std::size_t bytes() const {
+    return at(shape[0] - 1, shape[1] - 1, shape[2] - 1) - data + size_of(dtype);
+  }
+  [[nodiscard]] double load(const std::byte* address) const {
+    return dtensor::Scalar::load(dtype, address).as<double>();
+  }
   /// Row-major.
   [[nodiscard]] std::vector<double> elements(Index batch) const {
     std::vector<double> all(shape[1] * shape[2]);
@@ -202,7 +207,8 @@ cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t handle) { return d
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t handle) { return destroy(handle); }
 // clang-format on
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* handle, cublasComputeType_t compute, cudaDataType_t scale) {
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* handle, cublasComputeType_t compute,
+                                        cudaDataType_t scale) {
   if (scale != (compute == CUBLAS_COMPUTE_64F ? CUDA_R_64F : CUDA_R_32F)) return CUBLAS_STATUS_INVALID_VALUE;
   return create(handle, {{CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, compute}});
 }
@@ -235,12 +241,13 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t h
 /// The algorithm is the alignments that it may count on. There is none for 13 rows, so that tests meet that case too.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t wishes, int, cublasLtMatmulHeuristicResult_t* best,
-                                              int* found) {
+                                              cublasLtMatmulPreference_t wishes, int,
+                                              cublasLtMatmulHeuristicResult_t* best, int* found) {
   if (attributes(d).get(CUBLASLT_MATRIX_LAYOUT_ROWS) == 13) return CUBLAS_STATUS_NOT_SUPPORTED;
   *best = {};
   best->workspaceSize = workspace_bytes;
-  for (int i = 0; i < 4; ++i) best->algo.data[i] = attributes(wishes).get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i, 256);
+  for (int i = 0; i < 4; ++i)
+    best->algo.data[i] = attributes(wishes).get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i, 256);
   *found = 1;
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -256,11 +263,14 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
                                   Matrix(c_layout, c_data), Matrix(d_layout, d_data)};
   const auto& [a, b, c, d] = all;
   const DType wide = how.get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) == CUBLAS_COMPUTE_64F ? DType::f64 : DType::f32;
-  const auto factor = [&](const void* at) { return dtensor::Scalar::load(wide, static_cast<const std::byte*>(at)).as<double>(); };
+  const auto factor = [&](const void* at) {
+    return dtensor::Scalar::load(wide, static_cast<const std::byte*>(at)).as<double>();
+  };
   bool is_valid = a.shape == std::array{d.shape[0], d.shape[1], b.shape[1]} && b.shape[0] == d.shape[0] &&
                   b.shape[2] == d.shape[2] && c.shape == d.shape && factor(alpha) == 1 && a.dtype == b.dtype &&
                   dtensor::detail::widened(a.dtype) == wide && (d.dtype == a.dtype || d.dtype == wide);
-  for (int i = 0; i < 4; ++i) is_valid = is_valid && reinterpret_cast<std::uintptr_t>(all[i].data) % algorithm->data[i] == 0;
+  for (int i = 0; i < 4; ++i)
+    is_valid = is_valid && reinterpret_cast<std::uintptr_t>(all[i].data) % algorithm->data[i] == 0;
   if (!is_valid) return CUBLAS_STATUS_INVALID_VALUE;
 
   const Index epilogue = how.get(CUBLASLT_MATMUL_DESC_EPILOGUE);
@@ -282,7 +292,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
 
 struct ncclComm {
   /// The file of the next message between two ranks.
-  fs::path next(int from, int to) { return fs::path(EMULATOR_CACHE) / fmt::format("{}-{}-{}-{}", id, from, to, counts[{from, to}]++); }
+  fs::path next(int from, int to) {
+    return fs::path(EMULATOR_CACHE) / fmt::format("{}-{}-{}-{}", id, from, to, counts[{from, to}]++);
+  }
 
   std::string id;
   int rank;
@@ -315,7 +327,8 @@ ncclResult_t ncclCommAbort(ncclComm_t ranks) {
 ncclResult_t ncclCommDestroy(ncclComm_t ranks) { return ncclCommAbort(ranks); }
 
 /// It sends at once, since nothing else would make a stream run while its process waits in MPI.
-ncclResult_t ncclSend(const void* data, std::size_t bytes, ncclDataType_t, int peer, ncclComm_t ranks, cudaStream_t stream) {
+ncclResult_t ncclSend(const void* data, std::size_t bytes, ncclDataType_t, int peer, ncclComm_t ranks,
+                      cudaStream_t stream) {
   emulator::queue(stream, [=, path = ranks->next(ranks->rank, peer)] {
     if (emulator::require_access(stream, data, bytes)) write_file(path, {static_cast<const char*>(data), bytes});
   });
