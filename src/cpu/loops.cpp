@@ -21,13 +21,6 @@ void add_scalar_loops(Loops& loops) {
   ((loops.apply[ops][dtype_of<T>] = scalar_loop<T, ops>), ...);
 }
 
-void check_range_loop(Index count, void* out, const void* a, const void* b, const void* c) {
-  for (Index i = 0; i < count; ++i) {
-    static_cast<Index*>(out)[i] = backend::scalar::check_range(
-        static_cast<const Index*>(a)[i], static_cast<const Index*>(b)[i], static_cast<const Index*>(c)[i]);
-  }
-}
-
 template <class From, class To>
 void convert_loop(Index count, void* out, const void* in, const void* /*b*/, const void* /*c*/) {
   for (Index i = 0; i < count; ++i) static_cast<To*>(out)[i] = detail::convert<To>(static_cast<const From*>(in)[i]);
@@ -40,7 +33,6 @@ void fill(Loops& loops, Isa isa) {
   add_scalar_loops<float, floor_divide>(loops);
   add_scalar_loops<std::int64_t, pow, remainder, floor_divide>(loops);
   add_scalar_loops<std::int32_t, pow, remainder, floor_divide>(loops);
-  loops.apply[check_range][DType::i64] = check_range_loop;
   for (const DType from : all_dtypes) {
     for (const DType to : all_dtypes) {
       loops.convert[from][to] = visit_dtype(from, [&]<class From>(From) {
@@ -55,6 +47,10 @@ void fill(Loops& loops, Isa isa) {
 }
 
 }  // namespace
+
+void check_each_index(Index count, const Index* indices, const Index* starts, const Index* stops) {
+  for (Index i = 0; i < count; ++i) backend::scalar::check_range(indices[i], starts[i], stops[i]);
+}
 
 const Loops& loops_for(Isa isa) {
   static Table<Isa, Isa::avx512, Loops> tables;

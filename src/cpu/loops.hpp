@@ -86,6 +86,9 @@ struct Loops {
 
 const Loops& loops_for(Isa isa);
 
+/// Throws Error for the first index outside its range. The kernels cannot, as they must not include Error's code.
+void check_each_index(Index count, const Index* indices, const Index* starts, const Index* stops);
+
 /// Copies and converts. The tiles do not overlap.
 void copy_tile(const Loops& loops, Index rows, Index columns, DType from_dtype, const Tile& from, DType to_dtype,
                const Tile& to);

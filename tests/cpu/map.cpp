@@ -212,6 +212,23 @@ TEST_CASE("fused formulas agree with their definition under any strides", "[map]
   });
 }
 
+TEST_CASE("either operand of arithmetic may be one number, or one for each long row", "[map]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    Arrays arrays(0);
+    const Shape shape{3, 150};
+    for (const ScalarOp op : {add, subtract, multiply, divide, maximum, minimum}) {
+      for (int variant = 0; variant < 8; ++variant) {
+        CAPTURE(static_cast<int>(op), variant);
+        const DType dtype = variant < 4 ? DType::f32 : DType::f64;
+        std::vector<View> inputs{arrays.input(dtype, shape, true), arrays.input(dtype, shape, true)};
+        Shape& strides = inputs[variant % 2].strides;
+        strides = {variant % 4 < 2 ? strides[0] : 0, 0};
+        check_map(cpu, arrays, single(op, dtype, dtype), inputs, {arrays.dense(dtype, shape)});
+      }
+    }
+  });
+}
+
 TEST_CASE("a map may swap two arrays in place", "[map]") {
   dt::Cpu cpu;
   Arrays arrays(0);

@@ -208,6 +208,19 @@ void add_halves(Loops& loops, DType dtype) {
   add(ScalarOp::minimum, [](Floats x, Floats y) { return minimum(x, y); });
 }
 
+void check_range_loop(Index size, void* out, const void* a, const void* b, const void* c) {
+  using V = Vector<Index>;
+  const auto* const indices = static_cast<const Index*>(a);
+  const auto* const starts = static_cast<const Index*>(b);
+  const auto* const stops = static_cast<const Index*>(c);
+  for_each_vector<lanes<Index>>(size, [&](Index i, Index count) DTENSOR_BODY {
+    const V index = load<V>(indices + i, count);
+    const auto outside = (index < load<V>(starts + i, count)) | (index >= load<V>(stops + i, count));
+    if (any_lane(outside & first_lanes<V>(count))) check_each_index(count, indices + i, starts + i, stops + i);
+    store(static_cast<Index*>(out) + i, index, count);
+  });
+}
+
 using Words = Vector<std::uint32_t>;
 using Pairs = Vector<std::uint64_t>;
 
@@ -263,6 +276,7 @@ void threefry_loop(Index size, void* out, const void* keys, const void* counters
 void add_elementwise_loops(Loops& loops) {
   add_integers<std::int64_t>(loops, DType::i64);
   add_integers<std::int32_t>(loops, DType::i32);
+  loops.apply[ScalarOp::check_range][DType::i64] = check_range_loop;
   loops.apply[ScalarOp::threefry][DType::i64] = threefry_loop;
 
   for (const DType dtype : {DType::i8, DType::u8, DType::boolean}) {

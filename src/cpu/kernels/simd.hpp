@@ -210,6 +210,9 @@ DTENSOR_SIMD LaneOf<V> maximum_of_lanes(V value) {
 }
 template <class Mask>
 DTENSOR_SIMD bool any_lane(Mask mask) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(Mask) == 64) return _mm512_test_epi64_mask(bits_as<__m512i>(mask), bits_as<__m512i>(mask)) != 0;
+#endif
 #ifdef __AVX2__
   if constexpr (sizeof(Mask) == 32) return _mm256_movemask_epi8(bits_as<__m256i>(mask)) != 0;
 #endif

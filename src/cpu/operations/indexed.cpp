@@ -93,12 +93,20 @@ void gather_elements(Index rows, Index columns, Axis axis, Tiles tiles) {
   const auto [indices, source, picks] = tiles;
   const bool dense =
       indices.column_stride == 1 && picks.column_stride == 1 && source.column_stride == 0 && axis.stride == 1;
+  // Picks that touch most of a row of the source do so in no order, so each piece of them fetches part of the next.
+  const bool fetches = dense && source.row_stride != 0 && axis.size <= columns;
+  const Index piece = fetches ? 256 / Index{sizeof(From)} : columns;
   for (Index r = 0; r < rows; ++r) {
-    (dense ? gather_row_elements<From, To, true>
-           : gather_row_elements<From, To, false>)(columns, axis, &element<Index>(indices, r, 0), indices.column_stride,
-                                                   reinterpret_cast<const From*>(source.data) + r * source.row_stride,
-                                                   source.column_stride, &element<To>(picks, r, 0),
-                                                   picks.column_stride);
+    const From* const row = reinterpret_cast<const From*>(source.data) + r * source.row_stride;
+    for (Index c = 0; c < columns; c += piece) {
+      for (Index at = c; fetches && at < std::min(c + piece, axis.size); at += 64 / Index{sizeof(From)}) {
+        __builtin_prefetch(row + source.row_stride + at);
+      }
+      (dense ? gather_row_elements<From, To, true>
+             : gather_row_elements<From, To, false>)(std::min(piece, columns - c), axis, &element<Index>(indices, r, c),
+                                                     indices.column_stride, row, source.column_stride,
+                                                     &element<To>(picks, r, c), picks.column_stride);
+    }
   }
 }
 
