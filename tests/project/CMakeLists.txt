@@ -9,6 +9,7 @@ function(dtensor_project_test name)
 endfunction()
 
 dtensor_project_test(structure)
+dtensor_project_test(chart)
 
 add_library(dtensor_user_file OBJECT outside/main.cpp)
 target_link_libraries(dtensor_user_file PRIVATE dtensor::dtensor)

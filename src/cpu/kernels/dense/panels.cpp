@@ -24,7 +24,15 @@ struct RegisterBlock {
 };
 
 struct FloatProducts {
-  DTENSOR_SIMD static Floats add(Floats a, Floats b, Floats sums) { return multiply_add(a, b, sums); }
+  DTENSOR_SIMD static Floats add(Floats a, Floats b, Floats sums) {
+#ifdef __AVX2__
+    // Given the intrinsic, GCC moves the sums from register to register, and spills one.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+#else
+    return multiply_add(a, b, sums);
+#endif
+  }
 };
 
 template <class Products, int Rows, int Vectors>
