@@ -104,7 +104,9 @@ Header read_banner(Lines& lines) {
   }
   const auto choice = [&](std::size_t place, std::initializer_list<std::string_view> choices) {
     const auto* found = std::ranges::find(choices, words[place]);
-    if (found == choices.end()) lines.fail("'{}' cannot be read. Use {}.", words[place], fmt::join(choices, " or "));
+    if (found == choices.end()) {
+      lines.fail("'{}' cannot be read. Use {}.", words[place], fmt::join(choices.begin(), choices.end(), " or "));
+    }
     return found - choices.begin();
   };
   constexpr std::array mirrors{0, 1, 1, -1};

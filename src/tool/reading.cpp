@@ -218,8 +218,9 @@ Outcome diff(const Arguments& arguments) {
     if (is_chosen(arguments, name)) found[name] = Json{{"kind", "only_in_b"}, {"detail", "only in " + b.path()}};
   }
   for (const TensorInfo& info : chosen_tensors(arguments, a)) {
-    found[info.name] = b.contains(info.name) ? compare_types(info, b.info(info.name), arguments.has("ignore-dtype"))
-                                             : Json{{"kind", "only_in_a"}, {"detail", "only in " + a.path()}};
+    found[info.name] = b.contains(info.name)
+                           ? compare_types(info, b.info(info.name), arguments.has("ignore-dtype"))
+                           : std::optional(Json{{"kind", "only_in_a"}, {"detail", "only in " + a.path()}});
     if (found[info.name]) continue;
     if (info.dtype) comparable.push_back(info);
     if (!info.dtype) unread.push_back(info.name);

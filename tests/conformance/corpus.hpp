@@ -32,7 +32,7 @@ class Failure : public std::runtime_error {
  public:
   template <class... Args>
   explicit Failure(fmt::format_string<Args...> message, Args&&... args)
-      : std::runtime_error(fmt::vformat(message, fmt::make_format_args(args...))) {}
+      : std::runtime_error(fmt::format(message, std::forward<Args>(args)...)) {}
 };
 
 /// Throws Failure, naming `what`, unless `got` matches `want`. By default it must be exact.

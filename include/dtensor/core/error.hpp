@@ -31,7 +31,7 @@ class Error : public std::runtime_error {
  public:
   template <class... Args>
   Error(ErrorCode code, fmt::format_string<Args...> message, Args&&... args)
-      : std::runtime_error(fmt::vformat(message, fmt::make_format_args(args...))), code_(code) {}
+      : std::runtime_error(fmt::format(message, std::forward<Args>(args)...)), code_(code) {}
 
   /// An `invalid_argument`.
   template <class... Args>
