@@ -15,6 +15,12 @@ std::string with_default(const std::string& help, const std::string& value) {
   return value.empty() ? help : fmt::format("{} (default {})", help, value);
 }
 
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view spaces = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(spaces), text.size()));
+  return text.substr(0, text.find_last_not_of(spaces) + 1);
+}
+
 [[noreturn]] void refuse(std::string_view argument) {
   throw dtensor::Error("'{}' is not an option. Put quotes round a value with spaces.", argument);
 }
@@ -36,7 +42,8 @@ void CommandLine::operand(const char* name, const char* placeholder, std::string
 
 void CommandLine::choice(const char* name, std::string& value, const std::vector<std::string>& choices,
                          const std::string& help) {
-  const auto set = [name, &value, choices](std::string_view text) {
+  const auto set = [name, &value, choices](std::string_view typed) {
+    const std::string_view text = trimmed(typed);
     const auto matches = [&](const std::string& each) {
       return strcasecmp(each.c_str(), std::string(text).c_str()) == 0;
     };
@@ -52,7 +59,8 @@ void CommandLine::choice(const char* name, std::string& value, const std::vector
 template <class T>
 void CommandLine::number(const char* name, T& value, const std::string& help, T least, T most) {
   const auto in_range = [=](T each) { return each >= least && each <= most; };
-  const auto set = [=, &value](std::string_view text) {
+  const auto set = [=, &value](std::string_view typed) {
+    const std::string_view text = trimmed(typed);
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
     if (error != std::errc{} || end != text.data() + text.size() || !in_range(value)) {
       throw dtensor::Error("--{} is '{}', but must be a {} from {} to {}.", name, text,

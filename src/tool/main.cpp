@@ -125,8 +125,8 @@ Arguments parse_arguments(const Command& command, int argc, char** argv) {
   }
   arguments.paths.assign(argv + optind, argv + argc);
   if (arguments.paths.size() != command.paths.size() && !arguments.has("help")) {
-    throw Error("{} takes {} paths, not {}. Usage: {}", command.name, command.paths.size(), arguments.paths.size(),
-                usage_of(command));
+    throw Error("{} takes {} path{}, not {}. Usage: {}", command.name, command.paths.size(),
+                command.paths.size() == 1 ? "" : "s", arguments.paths.size(), usage_of(command));
   }
   return arguments;
 }

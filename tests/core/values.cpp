@@ -33,7 +33,7 @@ template <class Half, class Wide>
 bool rounds_to_even(int code) {
   const auto middle = static_cast<Wide>((format_of<Half>.value(code) + format_of<Half>.value(code + 1)) / 2);
   return Half(std::nextafter(middle, Wide{0})).bits == code && Half(middle).bits == code + code % 2 &&
-         Half(std::nextafter(middle, Wide{infinity})).bits == code + 1 &&
+         Half(std::nextafter(middle, static_cast<Wide>(infinity))).bits == code + 1 &&
          Half(-middle).bits == 0x8000 + code + code % 2;
 }
 
@@ -64,6 +64,10 @@ TEST_CASE("a 64-bit integer rounds to bf16 once", "[half]") {
   const std::int64_t tie = (std::int64_t{1} << 60) + (std::int64_t{1} << 52);
   CHECK(float{dt::bf16(tie)} == 0x1p60F);
   CHECK(float{dt::bf16(tie + 1)} == 0x1.02p60F);
+}
+
+TEST_CASE("a 16-bit float prints as a float does", "[half]") {
+  CHECK(fmt::format("{} {:.2f}", dt::f16(1.5), dt::bf16(12.5)) == "1.5 12.50");
 }
 
 TEST_CASE("dtypes parse what they print, and promote by kind and then width", "[dtype]") {
@@ -105,6 +109,7 @@ TEST_CASE("braces mean what they look like in shapes and axes", "[shape]") {
   CHECK(dt::Axes{}.resolve(3) == dt::Shape{});
   CHECK(dt::Axes{-1, 0}.resolve(3) == dt::Shape{0, 2});
   CHECK(dt::Axes(dt::all_axes).resolve(2) == dt::Shape{0, 1});
+  CHECK(fmt::format("{}", dt::all_axes) == "all");
   CHECK_THROWS_WITH((dt::Axes{1, -2}.resolve(3)), mentions("twice"));
   CHECK_THROWS_WITH(dt::Axes{3}.resolve(3), mentions("axis 3") && mentions("-3 to 2"));
 }
@@ -150,7 +155,7 @@ TEST_CASE("values outlive their host tensor, and borrowing copies nothing", "[ho
 
 TEST_CASE("a host tensor refuses what does not fit", "[host]") {
   CHECK_THROWS_WITH(dt::HostTensor({2, 3}, std::vector<float>(5)), mentions("[2,3]") && mentions("5"));
-  CHECK_THROWS_WITH(dt::HostTensor({-1}, std::vector<float>()), mentions("negative"));
+  CHECK_THROWS_WITH(dt::HostTensor({-1}, std::vector<float>()), mentions("HostTensor") && mentions("negative"));
   CHECK_THROWS_WITH(dt::HostTensor({1LL << 32, 1LL << 32}, std::vector<float>()), mentions("overflows"));
   CHECK_THROWS_WITH(dt::HostTensor(dt::Shape::filled(33, 1), std::vector<float>(1)), mentions("limit"));
   CHECK_THROWS_WITH(counting({2}).values<double>(), mentions("f32") && mentions("f64"));

@@ -34,6 +34,30 @@ TEST_CASE_METHOD(Devices, "a function's plan replays no old number, tensor, Stat
   }
 }
 
+TEST_CASE_METHOD(Devices, "a generic callable uses a Static as the number that it is") {
+  const auto f = dt::compile(cpu, [](const auto& a, auto axis, auto scale, const std::string& /*note*/) {
+    return dt::dynamic_slice(dt::clip(scale * dt::sum(a, axis) - axis, scale, {}), axis, 1, 0);
+  });
+  const Tensor x = count({2, 2}, "x,y");
+  CHECK(numbers(f(x, dt::Static{0}, dt::Static{0.5}, "a literal")) == Numbers{1});
+  CHECK(numbers(f(x, dt::Static{1}, dt::Static{2.0}, "a literal")) == Numbers{9});
+  CHECK(fmt::format("{:.1f}", dt::Static{2.0}) == "2.0");
+}
+
+TEST_CASE_METHOD(Devices, "a tree of references is refused, and the tensors that it refers to are left alone") {
+  struct Borrowed {
+    const Tensor& x;
+  };
+  Tensor x = vector({1, 2});
+  const auto first = [](const auto& tree) {
+    const auto& [only] = tree;
+    return dt::sum(only);
+  };
+  CHECK_THROWS_WITH(dt::compile(cpu, first)(std::tie(x)), mentions("reference"));
+  CHECK_THROWS_WITH(dt::grad(first)(Borrowed{x}), mentions("reference"));
+  CHECK(numbers(x) == Numbers{1, 2});
+}
+
 TEST_CASE_METHOD(Devices, "a changing learning rate builds no plan and moves nothing", "[pitfall24]") {
   const Tensor g = count({16}, "(x,y)", DType::f64);
   Tensor w = g;

@@ -21,6 +21,8 @@ TEST_CASE("a mesh numbers its positions row-major", "[mesh]") {
 TEST_CASE("meshes and layouts parse text as people type it", "[mesh][layout]") {
   const Mesh mesh({{"data", 2}, {"model", 3}});
   CHECK(Mesh(" { data = 2 , model=3 }\r\n") == mesh);
+  CHECK(Mesh("\uFEFFdata=2,\u00A0model=3") == mesh);
+  CHECK(fmt::format("{}", mesh.axes()[1]) == "model=3");
   CHECK(Mesh("x=2; Devices = 4, 5") == Mesh("x=2", {4, 5}));
   CHECK(Layout(mesh, " [ (model, data) , - ] ") == Layout(mesh, {{"model", "data"}, {}}));
   CHECK(Layout(mesh, "data,-; PARTIAL=model") == Layout(mesh, "data,-").partial({"model"}));

@@ -146,6 +146,7 @@ TEST_CASE_METHOD(SixDevices, "a tensor prints a summary, or in its long form eac
 }
 
 TEST_CASE_METHOD(SixDevices, "a tensor without data prints too", "[print]") {
+  CHECK(fmt::format("{}", cpu) == "runtime of 6 devices");
   CHECK(fmt::format("{:?}", Tensor()) == "a tensor with no value");
   std::string traced;
   const auto describe = [&](const Tensor& x) { traced = fmt::format("{:?}", x + 1); };

@@ -25,7 +25,7 @@ refuses() {
 losses --steps 6 --strategy fsdp --devices 3 >whole
 [[ $(wc -l <whole) == 6 ]] || fail "--json did not print one line for each step"
 
-losses --steps 3 --strategy fsdp --devices 3 --checkpoint run >same
+losses --steps ' 3' --strategy $'FSDP\r' --devices 3 --checkpoint run >same
 cp -r run copy
 cp same other
 losses --steps 6 --strategy FSDP --devices 3 --checkpoint run/ >>same

@@ -83,5 +83,11 @@ using bf16 = detail::Half<detail::Brain16>;
 
 }  // namespace dtensor
 
-DTENSOR_FORMATTER(dtensor::f16);
-DTENSOR_FORMATTER(dtensor::bf16);
+/// Takes the formats of a float, such as "{:.2f}".
+template <class Encoding>
+struct fmt::formatter<dtensor::detail::Half<Encoding>> : fmt::formatter<float> {
+  template <class Context>
+  auto format(dtensor::detail::Half<Encoding> value, Context& context) const {
+    return fmt::formatter<float>::format(static_cast<float>(value), context);
+  }
+};

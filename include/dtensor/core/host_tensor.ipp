@@ -4,10 +4,21 @@
 #include <new>
 
 namespace dtensor {
+namespace detail {
+
+inline std::size_t host_bytes(const Shape& shape, DType dtype) {
+  try {
+    return static_cast<std::size_t>(checked_bytes(shape, dtype));
+  } catch (const Error& error) {
+    throw Error(error.code(), "HostTensor: {}", error.what());
+  }
+}
+
+}  // namespace detail
 
 DTENSOR_INLINE HostTensor HostTensor::from_bytes(const Shape& shape, DType dtype, std::span<const std::byte> bytes,
                                                  const std::shared_ptr<const void>& owner) {
-  if (static_cast<std::size_t>(detail::checked_bytes(shape, dtype)) != bytes.size()) {
+  if (detail::host_bytes(shape, dtype) != bytes.size()) {
     throw Error("HostTensor: shape {} needs {} values of {}, but {} were given. Pass one for each index.", shape,
                 shape.elements(), dtype, static_cast<double>(bytes.size()) / static_cast<double>(size_of(dtype)));
   }
@@ -22,7 +33,7 @@ DTENSOR_INLINE HostTensor HostTensor::from_bytes(const Shape& shape, DType dtype
 }
 
 DTENSOR_INLINE HostTensor HostTensor::uninitialized(const Shape& shape, DType dtype) {
-  const auto size = static_cast<std::size_t>(detail::checked_bytes(shape, dtype));
+  const auto size = detail::host_bytes(shape, dtype);
   const std::shared_ptr<std::byte[]> owner(new (std::nothrow) std::byte[size]);
   if (!owner) {
     throw Error(ErrorCode::out_of_memory,

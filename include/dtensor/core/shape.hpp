@@ -125,3 +125,4 @@ void for_each_index(const Shape& shape, const Visit& visit) {
 
 DTENSOR_FORMATTER(dtensor::Shape);
 DTENSOR_FORMATTER(dtensor::Axes);
+DTENSOR_FORMATTER(dtensor::AllAxes);

@@ -9,10 +9,16 @@
 
 namespace dtensor::detail {
 
+/// Less the spaces at its ends, with the no-break spaces and byte order marks that pasted or saved text brings.
 inline std::string_view trim(std::string_view text) {
-  constexpr std::string_view spaces = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(spaces);
-  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(spaces) - first + 1);
+  for (std::size_t before = std::string_view::npos; text.size() != before;) {
+    before = text.size();
+    for (const std::string_view space : {" ", "\t", "\r", "\n", "\xC2\xA0", "\xEF\xBB\xBF"}) {
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+    }
+  }
+  return text;
 }
 
 /// `text` trimmed, and less one pair of enclosing brackets if it has them.

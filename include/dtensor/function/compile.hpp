@@ -7,9 +7,9 @@
 namespace dtensor {
 namespace detail {
 
-/// How an argument reaches the callable: a number as a weakly typed tensor, and all else as it is.
+/// How an argument reaches the callable: a number as a weakly typed tensor, and all else as a copy.
 template <class B, class T>
-using Passed = std::conditional_t<Number<T>, TensorWithLayout<B>, T>;
+using Passed = std::conditional_t<Number<T>, TensorWithLayout<B>, std::decay_t<const T>>;
 
 template <class B, class T>
 Passed<B, T> stand_in(const T& argument) {

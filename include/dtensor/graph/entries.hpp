@@ -31,7 +31,7 @@ struct Pending {
 };
 
 /// One device's part of an operand or result. A dense one has only `values`, with its origin.
-struct Shard : Entries {
+struct SparseShard : Entries {
   Shape shape{};
   Box box{};
   int sparse_rank = 0;
@@ -46,7 +46,8 @@ struct Shard : Entries {
 class SparsePrimitive : public Primitive {
  public:
   /// Fills a dense `result`, or returns the entries of a sparse one, in any dtype. The result's box is not empty.
-  [[nodiscard]] virtual Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const = 0;
+  [[nodiscard]] virtual Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                                    const SparseShard& result) const = 0;
 
   /// At least the entries in all addends of a sparse result, given the same for each operand (for a dense one, its
   /// elements).
@@ -88,7 +89,7 @@ Pending filter(Workbench& bench, const Entries& entries, const Formula& conditio
 class GroupedEntries {
  public:
   /// The blocks have the shape `block`. The shard's box is not empty.
-  GroupedEntries(Workbench& bench, const Shard& shard, Shape block);
+  GroupedEntries(Workbench& bench, const SparseShard& shard, Shape block);
 
   /// For each block that the shard overlaps, the entries in it and all before it. None if there is only one.
   [[nodiscard]] const Array& ends() const { return ends_; }
@@ -96,7 +97,7 @@ class GroupedEntries {
   [[nodiscard]] Entries within(const Box& box, std::span<const std::int64_t> ends) const;
 
  private:
-  Shard shard_;
+  SparseShard shard_;
   Shape block_;
   /// Along each indexed dimension, how many blocks the shard overlaps.
   Shape counts_;

@@ -3,7 +3,7 @@
 
 namespace dtensor::detail {
 
-DTENSOR_INLINE Shape Shard::values_shape(std::int64_t count) const {
+DTENSOR_INLINE Shape SparseShard::values_shape(std::int64_t count) const {
   Shape sizes{count};
   for (int dim = sparse_rank; dim < box.rank(); ++dim) sizes.push_back(box[dim].size());
   return sizes;
@@ -91,7 +91,7 @@ DTENSOR_INLINE Pending filter(Workbench& bench, const Entries& entries, const Fo
   });
 }
 
-DTENSOR_INLINE GroupedEntries::GroupedEntries(Workbench& bench, const Shard& shard, Shape block)
+DTENSOR_INLINE GroupedEntries::GroupedEntries(Workbench& bench, const SparseShard& shard, Shape block)
     : shard_(shard), block_(std::move(block)) {
   const std::int64_t length = shard.keys.length();
   Formula number = 0;

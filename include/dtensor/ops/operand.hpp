@@ -6,8 +6,7 @@ namespace dtensor::detail {
 
 /// A number, and the line that passed it. Operators cannot have a defaulted parameter, so their operands record that.
 struct NumberAt {
-  template <class T>
-    requires Number<T> || std::is_same_v<T, Scalar>
+  template <std::convertible_to<Scalar> T>
   NumberAt(T value, Site where = {}) : operand(value), site(where) {}
 
   Operand operand;
@@ -17,8 +16,7 @@ struct NumberAt {
 template <Backend B>
 struct OperandAt {
   OperandAt(const TensorWithLayout<B>& tensor, Site where = {}) : operand(tensor), site(where) {}
-  template <class T>
-    requires Number<T> || std::is_same_v<T, Scalar>
+  template <std::convertible_to<Scalar> T>
   OperandAt(T value, Site where = {}) : operand(value), site(where) {}
 
   Operand operand;

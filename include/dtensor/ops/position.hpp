@@ -1,6 +1,6 @@
 // A place along an axis that is known only when the program runs.
 #pragma once
-#include <dtensor/tensor/apply.hpp>
+#include <dtensor/tensor/tree.hpp>
 
 namespace dtensor {
 
@@ -9,6 +9,8 @@ class Position {
  public:
   template <std::integral T>
   Position(T position) : number_(static_cast<std::int64_t>(position)) {}
+  template <std::integral T>
+  Position(Static<T> position) : Position(position.value) {}
   template <Backend B>
   Position(const TensorWithLayout<B>& position) : tensor_(position) {}
 

@@ -11,6 +11,10 @@ DTENSOR_INLINE std::string to_string(const Stats& stats) {
 
 namespace detail {
 
+DTENSOR_INLINE std::string to_string(const AnyRuntime& runtime) {
+  return fmt::format("runtime of {} device{}", runtime.device_count(), runtime.device_count() == 1 ? "" : "s");
+}
+
 DTENSOR_INLINE CallSettings& call_settings() {
   thread_local CallSettings settings;
   return settings;

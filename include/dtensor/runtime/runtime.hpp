@@ -54,6 +54,9 @@ class AnyRuntime {
   EnginePtr engine_;
 };
 
+/// "runtime of 6 devices".
+std::string to_string(const AnyRuntime& runtime);
+
 }  // namespace detail
 
 /// A handle: copies share the devices and the cache, and tensors keep them alive. Safe to use from several threads.
@@ -79,3 +82,5 @@ class Runtime : public detail::AnyRuntime {
 }  // namespace dtensor
 
 DTENSOR_FORMATTER(dtensor::Stats);
+template <dtensor::Backend B>
+struct fmt::formatter<dtensor::Runtime<B>> : dtensor::detail::TextFormatter {};

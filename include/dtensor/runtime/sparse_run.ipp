@@ -48,7 +48,7 @@ class SparseRun {
     run_step(step, stage);
   }
 
-  static Entries no_entries(DeviceId device, DType dtype, const Shard& shard) {
+  static Entries no_entries(DeviceId device, DType dtype, const SparseShard& shard) {
     return {Array{{.device = device, .dtype = DType::i64}}.reshaped({0}),
             Array{{.device = device, .dtype = dtype}}.reshaped(shard.values_shape(0))};
   }
@@ -72,7 +72,7 @@ class SparseRun {
       std::vector<Pending> pending;
       for (const backend::Task& task : stage.shards) {
         Workbench& bench = batch.bench(stage.holders[pending.size()]);
-        const Shard result = shard_of(step.outputs[0], task.outputs[0]);
+        const SparseShard result = shard_of(step.outputs[0], task.outputs[0]);
         pending.push_back(result.box.empty() ? Entries(result)
                                              : primitive->run(bench, operands_of(step, task), result));
       }
@@ -88,12 +88,13 @@ class SparseRun {
     std::vector<std::vector<Entries>> results(step.outputs.size());
     for (std::size_t lane = 0; lane < stage.shards.size(); ++lane) {
       Workbench& bench = batch.bench(stage.holders[lane]);
-      const std::vector<Shard> operands = operands_of(step, stage.shards[lane]);
-      const Shard& pattern = *std::find_if(operands.begin(), operands.end(), [](auto& x) { return x.sparse_rank > 0; });
+      const std::vector<SparseShard> operands = operands_of(step, stage.shards[lane]);
+      const SparseShard& pattern =
+          *std::find_if(operands.begin(), operands.end(), [](auto& x) { return x.sparse_rank > 0; });
       const Shape& shape = pattern.values.shape();
       std::vector<Array> inputs;
       inputs.reserve(operands.size());
-      for (const Shard& x : operands) {
+      for (const SparseShard& x : operands) {
         inputs.push_back(x.sparse_rank > 0 ? x.values : x.values.strided(shape, Shape::filled(shape.rank(), 0)));
       }
       std::vector<Array> outputs;
@@ -107,9 +108,9 @@ class SparseRun {
   }
 
   /// A sparse value that has not been computed yet has no entries.
-  [[nodiscard]] Shard shard_of(int value, const backend::View& view) const {
+  [[nodiscard]] SparseShard shard_of(int value, const backend::View& view) const {
     const PlanValue& stored = plan_.values[value];
-    Shard shard{{}, stored.tiling.shape, box_of(view), stored.sparse_rank};
+    SparseShard shard{{}, stored.tiling.shape, box_of(view), stored.sparse_rank};
     if (stored.sparse_rank == 0) {
       backend::Buffer* buffer = view.buffer == backend::View::no_buffer ? nullptr : frame_.buffers[view.buffer];
       shard.values = {view, std::shared_ptr<void>(std::shared_ptr<void>(), buffer)};
@@ -121,8 +122,8 @@ class SparseRun {
     return shard;
   }
 
-  [[nodiscard]] std::vector<Shard> operands_of(const PlanStep& step, const backend::Task& task) const {
-    std::vector<Shard> operands;
+  [[nodiscard]] std::vector<SparseShard> operands_of(const PlanStep& step, const backend::Task& task) const {
+    std::vector<SparseShard> operands;
     for (std::size_t i = 0; i < step.inputs.size(); ++i) operands.push_back(shard_of(step.inputs[i], task.inputs[i]));
     return operands;
   }

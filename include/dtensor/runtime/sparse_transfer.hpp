@@ -42,7 +42,7 @@ class SparseTransfer {
 
  private:
   [[nodiscard]] Shape values_shape(const Box& box, std::int64_t count) const {
-    return Shard{{}, {}, box, from_.sparse_rank}.values_shape(count);
+    return SparseShard{{}, {}, box, from_.sparse_rank}.values_shape(count);
   }
 
   /// An array with no memory here.
@@ -56,7 +56,7 @@ class SparseTransfer {
     for (const SparseRoute::Parcel& parcel : route_.parcels) {
       const int buffer = parcel.source.buffer;
       if (buffer < 0 || groups.contains(buffer)) continue;
-      const Shard shard{sources[buffer], from_.tiling.shape, parcel.source.box, from_.sparse_rank};
+      const SparseShard shard{sources[buffer], from_.tiling.shape, parcel.source.box, from_.sparse_rank};
       groups.try_emplace(buffer, batch_.bench(route_.source_holders[buffer]), shard, block);
     }
     batch_.flush();

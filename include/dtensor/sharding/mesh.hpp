@@ -72,9 +72,12 @@ class Mesh {
   std::shared_ptr<const Data> data_;
 };
 
+/// "data=2".
+std::string to_string(const MeshAxis& axis);
 /// Law: `Mesh(to_string(mesh)) == mesh`.
 std::string to_string(const Mesh& mesh);
 
 }  // namespace dtensor
 
+DTENSOR_FORMATTER(dtensor::MeshAxis);
 DTENSOR_FORMATTER(dtensor::Mesh);

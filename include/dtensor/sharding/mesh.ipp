@@ -162,12 +162,12 @@ DTENSOR_INLINE Mesh Mesh::submesh(std::string_view axis, int index) const {
   return Mesh(std::move(others), slab.devices());
 }
 
+DTENSOR_INLINE std::string to_string(const MeshAxis& axis) { return fmt::format("{}={}", axis.name, axis.size); }
+
 DTENSOR_INLINE std::string to_string(const Mesh& mesh) {
-  std::vector<std::string> axes;
-  for (const MeshAxis& axis : mesh.axes()) axes.push_back(fmt::format("{}={}", axis.name, axis.size));
   const std::vector<DeviceId>& devices = mesh.devices();
   const bool counting = std::is_sorted(devices.begin(), devices.end()) && devices.back() == mesh.size() - 1;
-  return detail::join(axes) + (counting ? "" : ";devices=" + detail::join(devices));
+  return detail::join(mesh.axes()) + (counting ? "" : ";devices=" + detail::join(devices));
 }
 
 }  // namespace dtensor

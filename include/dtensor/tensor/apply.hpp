@@ -21,8 +21,7 @@ struct Operand {
   Operand(const AnyTensor& value) : tensor(&value) {}
   template <class T, class = typename T::sparse_tag>
   Operand(const T& sparse) = delete;
-  template <class T>
-    requires Number<T> || std::is_same_v<T, Scalar>
+  template <std::convertible_to<Scalar> T>
   Operand(T value) : number(value) {}
 
   const AnyTensor* tensor = nullptr;

@@ -17,8 +17,10 @@ DTENSOR_INLINE void rethrow_from_op(const char* op, std::span<const Operand> ope
     if (operands.size() > most_shown) shown.emplace_back("...");
     const std::string_view message = error.what();
     const bool is_named = message.starts_with(fmt::format("{}:", op)) || message.starts_with(fmt::format("{} ", op));
+    // The numbers of a creation op, such as the `false` of `zeros`, are not the caller's.
+    const bool has_tensor = std::ranges::any_of(operands, [](const Operand& each) { return each.tensor != nullptr; });
     throw Error(error.code(), "{}{}{}", is_named ? "" : fmt::format("{}: ", op), message,
-                shown.empty() ? "" : fmt::format(" Operands: {}.", join(shown, "; ")));
+                has_tensor ? fmt::format(" Operands: {}.", join(shown, "; ")) : "");
   }
 }
 

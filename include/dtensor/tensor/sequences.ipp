@@ -8,8 +8,7 @@
 namespace dtensor::detail {
 
 DTENSOR_INLINE AnyVariable make_sequence(const EnginePtr& engine, ResourceKind kind, std::int64_t capacity) {
-  if (capacity < 0)
-    throw Error(ErrorCode::out_of_range, "a {} cannot have capacity {}. Use 0 or more.", kind, capacity);
+  if (capacity < 0) throw Error(ErrorCode::out_of_range, "{}: capacity {} is negative. Use 0 or more.", kind, capacity);
   return make_variable(engine, kind, capacity);
 }
 

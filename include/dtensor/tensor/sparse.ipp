@@ -70,7 +70,7 @@ class HostEntries {
   /// Records the work that makes `chosen` entries a shard at `box` of a tensor of `type`.
   Pending upload(Batch& batch, std::span<const DeviceId> holders, const TensorType& type, const Box& box,
                  std::span<const std::int64_t> chosen) const {
-    const Shard shard{{}, type.stored.shape, box, sparse_rank()};
+    const SparseShard shard{{}, type.stored.shape, box, sparse_rank()};
     if (box.empty()) chosen = {};
     const Shape strides = row_major_strides(shard.indexed());
     std::vector<std::int64_t> keys(chosen.size());
@@ -317,7 +317,7 @@ inline void share_entries(const std::string& call, const AnyTensor& x, std::map<
       std::int64_t head[2];
       take(std::as_writable_bytes(std::span(head)));
       const auto position = static_cast<int>(head[0]);
-      const Shape values = Shard{{}, {}, tiling.box_at(position), x.sparse_rank()}.values_shape(head[1]);
+      const Shape values = SparseShard{{}, {}, tiling.box_at(position), x.sparse_rank()}.values_shape(head[1]);
       shards[position] = {HostTensor::generate({head[1]}, DType::i64, take),
                           HostTensor::generate(values, tiling.stored(x.dtype()), take)};
     }
@@ -374,7 +374,7 @@ DTENSOR_INLINE HostSparseTensor sparse_to_host(const AnyTensor& x) {
   if (!std::is_sorted(keys.begin(), keys.end())) std::stable_sort(keys.begin(), keys.end());
   keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
 
-  const Shard whole{{}, x.shape(), Box::whole(x.shape()), x.sparse_rank()};
+  const SparseShard whole{{}, x.shape(), Box::whole(x.shape()), x.sparse_rank()};
   const Box block = trailing(whole.box, whole.sparse_rank);
   const std::int64_t element = size_of(x.dtype());
   const auto fill = [&](std::span<std::byte> out) {

@@ -7,14 +7,26 @@
 #pragma once
 #include <dtensor/tensor/fields.hpp>
 #include <dtensor/tensor/resource.hpp>
+#include <functional>
 
 namespace dtensor {
 
-/// An argument of a compiled function that stays a plain value, and is part of the key.
+/// An argument of a compiled function that stays a plain value, and is part of the key. A generic callable receives
+/// the `Static` itself, which ops take wherever they take its value.
 template <class T>
 struct Static {
   T value;
   constexpr operator const T&() const { return value; }
+  constexpr operator Scalar() const
+    requires Number<T>
+  {
+    return value;
+  }
+  operator Axes() const
+    requires std::integral<T>
+  {
+    return value;
+  }
 };
 template <class T>
 Static(T) -> Static<T>;
@@ -68,6 +80,18 @@ concept PlainValue = std::is_arithmetic_v<T> || std::is_enum_v<T> ||
                      std::is_same_v<T, Axes> || IntegerRange<T> || requires(const T& value) { value.fingerprint(); } ||
                      requires(const T& value, Hasher& hasher) { hash_into(hasher, value); };
 
+/// A copy of a tree gets new tensors, which a reference would write into the original. Throws Error if `tree` has one.
+template <class T, class Fields>
+void require_owned(const T& tree, const Fields& fields) {
+  const auto is_owned = [&]<class Field>(const Field& field) {
+    const std::less<const void*> before;
+    return PlainValue<Field> || (!before(&field, &tree) && before(&field, &tree + 1));
+  };
+  if (!std::apply([&](const auto&... field) { return (is_owned(field) && ...); }, fields)) {
+    throw Error("tree: a tuple or struct holds a reference, as std::tie makes. Hold the tensors: a copy is cheap.");
+  }
+}
+
 /// A visitor that changes nothing may be given a const tree.
 template <class Tree>
 void visit_tree(Tree& any_tree, TreeVisitor& visitor) {
@@ -102,9 +126,11 @@ void visit_tree(Tree& any_tree, TreeVisitor& visitor) {
     std::size_t index = 0;
     for (auto& child : tree) visit_child(index++, child, visitor);
   } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    require_owned(tree, tree);
     visit_fields<void>(tree, visitor);
   } else {
     static_assert(std::is_aggregate_v<T>, "This type is not a tree. Make it an aggregate, or give it fields().");
+    require_owned(tree, tie_fields(tree));
     visit_fields<T>(tie_fields(tree), visitor);
   }
 }
@@ -190,3 +216,11 @@ Tree tree_map_with_path(const F& f, Tree tree) {
 }
 
 }  // namespace dtensor
+
+template <class T>
+struct fmt::formatter<dtensor::Static<T>> : fmt::formatter<T> {
+  template <class Context>
+  auto format(const dtensor::Static<T>& wrapped, Context& context) const {
+    return fmt::formatter<T>::format(wrapped.value, context);
+  }
+};

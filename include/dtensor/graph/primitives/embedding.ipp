@@ -27,7 +27,8 @@ struct CountIds final : SparsePrimitive {
     rule.follows_operands = true;
   }
 
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const override {
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& result) const override {
     const Shape& shape = operands[0].values.shape();
     const std::int64_t count = shape.elements();
     const Formula id = bench.packed(operands[0].values, DType::i64).reshaped({count});
@@ -85,7 +86,8 @@ struct ReplaceRows final : SparsePrimitive {
     rule.follows_operands = true;
   }
   [[nodiscard]] bool updates_operand() const override { return true; }
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const override {
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& result) const override {
     bench.scatter(operands[1].values, operands[1].keys, result.values, backend::Scatter::Mode::replace);
     return {};
   }

@@ -29,13 +29,13 @@ struct ProjectionPrimitive : SparsePrimitive {
   }
 
   /// The keys of `full` as those of a sparse `projected`.
-  [[nodiscard]] Array projected_keys(Workbench& bench, const Shard& full, const Shard& projected) const {
+  [[nodiscard]] Array projected_keys(Workbench& bench, const SparseShard& full, const SparseShard& projected) const {
     const Shape weights = spread_strides(row_major_strides(projected.indexed()), full.sparse_rank);
     return weigh_coordinates(bench, full.keys, full.indexed(), weights, 0);
   }
 
   /// Where the entries of `full` start in a dense shard with `strides`, spread as above.
-  static Array offsets_of(Workbench& bench, const Shard& full, const Shape& strides) {
+  static Array offsets_of(Workbench& bench, const SparseShard& full, const Shape& strides) {
     const Shape weights = std::span(strides.data(), full.sparse_rank);
     std::int64_t start = 0;
     for (int dim = 0; dim < full.sparse_rank; ++dim) start -= full.box[dim].start * weights[dim];
@@ -62,9 +62,10 @@ struct Sample final : ProjectionPrimitive {
   }
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override;
 
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const override {
-    const Shard& pattern = operands[0];
-    const Shard& x = operands[1];
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& result) const override {
+    const SparseShard& pattern = operands[0];
+    const SparseShard& x = operands[1];
     if (x.sparse_rank > 0 && dims == iota_shape(result.shape.rank()) && share_keys(pattern, x)) return Entries(x);
     Shape strides = x.values.view.strides;
     for (int dim = 1; dim < x.sparse_rank; ++dim) strides.insert_at(0, 0);
@@ -104,8 +105,9 @@ struct Project final : ProjectionPrimitive {
     return {emit(Sample(dims), {call.operands[0], backward.gradients[0]})};
   }
 
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const override {
-    const Shard& x = operands[0];
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& result) const override {
+    const SparseShard& x = operands[0];
     const Array values = summed_within_entries(bench, x);
     if (sparse) return coalesce(bench, {projected_keys(bench, x, result), values});
 
@@ -132,7 +134,7 @@ struct Project final : ProjectionPrimitive {
 
  private:
   /// The values, with their dense dimensions as the result has them.
-  [[nodiscard]] Array summed_within_entries(Workbench& bench, const Shard& x) const {
+  [[nodiscard]] Array summed_within_entries(Workbench& bench, const SparseShard& x) const {
     Shape order{0};
     for (const std::int64_t dim : dims) {
       if (dim >= x.sparse_rank) order.push_back(dim - x.sparse_rank + 1);
@@ -171,9 +173,10 @@ struct SparseAdd final : PatternPrimitive {
   [[nodiscard]] std::int64_t most_entries(std::span<const std::int64_t> operands, int /*addends*/) const override {
     return saturating_add(operands[0], operands[1]);
   }
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& /*result*/) const override {
-    const Shard& x = operands[0];
-    const Shard& y = operands[1];
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& /*result*/) const override {
+    const SparseShard& x = operands[0];
+    const SparseShard& y = operands[1];
     if (!share_keys(x, y)) return coalesce(bench, {joined(bench, x.keys, y.keys), joined(bench, x.values, y.values)});
     const Array sums = bench.allocate(x.values.dtype(), x.values.shape());
     bench.store(Formula(x.values) + y.values, sums);
@@ -187,7 +190,8 @@ struct Intersect final : PatternPrimitive {
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
     return {build::sample(call.operands[0], backward.gradients[0]), Value()};
   }
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& /*result*/) const override {
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& /*result*/) const override {
     if (share_keys(operands[0], operands[1])) return Entries(operands[0]);
     return filter(bench, operands[0], Formula(0) <= locate(bench, operands[0].keys, operands[1].keys));
   }
@@ -203,7 +207,8 @@ struct NonZeros final : SparsePrimitive {
   [[nodiscard]] Values vjp(const Call& /*call*/, const Backward& backward) const override {
     return {build::to_dense(backward.gradients[0])};
   }
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const override {
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& result) const override {
     const Array& dense = operands[0].values;
     const Array flat = bench.packed(dense, dense.dtype()).reshaped({dense.shape().elements()});
     const Shape strides = row_major_strides(result.shape);

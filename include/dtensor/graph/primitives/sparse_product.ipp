@@ -67,7 +67,8 @@ struct SampledProduct final : SparsePrimitive {
     return saturating_multiply(operands[0], addends);
   }
 
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const override {
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& result) const override {
     const Array& keys = operands[0].keys;
     const std::int64_t count = keys.length();
     const std::int64_t depth = operands[1].values.shape()[1];
@@ -115,7 +116,8 @@ struct SparseProduct final : SparsePrimitive {
             build::sparse_product(matrix, gradient, {.transposed = !form.transposed})};
   }
 
-  [[nodiscard]] Pending run(Workbench& bench, std::span<const Shard> operands, const Shard& result) const override {
+  [[nodiscard]] Pending run(Workbench& bench, std::span<const SparseShard> operands,
+                            const SparseShard& result) const override {
     const backend::SparseContract kernel{operands[0].shape[1], form.transposed};
     if (!form.by_rows) {
       multiply_entries(bench, kernel, operands[0], operands[1].values, result.values);
