@@ -1,6 +1,7 @@
 // NVRTC compiles every kernel that the corpus leads to. That needs no GPU.
-#include <dtensor/backends/cpu.hpp>
 #include <dtensor/backends/cuda.hpp>
+#include <dtensor/dtensor.hpp>
+#include <map>
 #include <set>
 
 #include "conformance/op_suites.hpp"
@@ -46,7 +47,42 @@ struct Rehearsal : dt::Cpu {
   Collector* collector;
 };
 
+/// Many kernels in one program take under half the time. A source's first two lines say what it includes.
+void compile_all(const std::set<std::string>& sources) {
+  constexpr int batch_size = 50;
+  std::map<std::string, std::vector<std::string>> batches;
+  int count = 0;
+  for (std::string source : sources) {
+    const std::size_t body = source.find('\n', source.find('\n') + 1) + 1;
+    constexpr std::string_view linkage = R"(extern "C" )";
+    source.erase(source.find(linkage), linkage.size());
+    std::vector<std::string>& programs = batches[source.substr(0, body)];
+    if (count++ % batch_size == 0 || programs.empty()) programs.push_back(source.substr(0, body));
+    programs.back() += fmt::format("namespace kernel_{} {{\n{}}}\n", count, source.substr(body));
+  }
+  for (const auto& [start, programs] : batches) {
+    for (const std::string& program : programs) CHECK_FALSE(cuda::compile_kernel(program, 90).empty());
+  }
+  fmt::print("NVRTC compiled {} kernels\n", count);
+}
+
 }  // namespace
+
+TEST_CASE("NVRTC compiles the kernels for large and sparse tensors", "[.][nvrtc]") {
+  Collector collector;
+  const dt::Runtime<Rehearsal> runtime({}, &collector);
+  const dt::Mesh mesh("x=1");
+  const auto large = dt::broadcast(runtime, counting({128, 128}), mesh);
+  const auto many_sided = dt::broadcast(runtime, counting({2, 2, 2, 2, 2, 2, 2}), mesh);
+  dt::matmul(dt::SparseTensorWithLayout<Rehearsal>::from_dense(large * 2), large);
+  dt::compile(runtime, [](const auto& x) { return x + dt::transpose(x); })(many_sided);
+  for (const char* text : {"Map<4", "SparseContract", "max_dims = 34"}) {
+    CAPTURE(text);
+    CHECK(
+        std::ranges::any_of(collector.sources, [&](const std::string& each) { return each.find(text) != each.npos; }));
+  }
+  compile_all(collector.sources);
+}
 
 TEST_CASE("NVRTC compiles every kernel of the corpus", "[.][nvrtc]") {
   const std::string path = shared_path("conformance/ops.jsonl");
@@ -59,9 +95,5 @@ TEST_CASE("NVRTC compiles every kernel of the corpus", "[.][nvrtc]") {
     INFO(test.id);
     CHECK_NOTHROW(test.check());
   }
-  fmt::print("{} kernels\n", collector.sources.size());
-  for (const std::string& source : collector.sources) {
-    INFO(source);
-    CHECK_FALSE(cuda::compile_kernel(source, 90).empty());
-  }
+  compile_all(collector.sources);
 }

@@ -122,6 +122,20 @@ TEST_CASE("a fault names its op and device when it is awaited, and writes nothin
   CHECK(dt::to_host(cache.read()) == counting({4}));
 }
 
+TEST_CASE("a profile hears of each task", "[cuda]") {
+  struct Listener final : dt::backend::Observer {
+    void record(const dt::backend::Step& step, dt::DeviceId device, Time start, Time stop) override {
+      if (start <= stop) heard.push_back(fmt::format("{} {}", step.op, device));
+    }
+    std::vector<std::string> heard;
+  } listener;
+  const auto x = dt::distribute(Gpus({.devices = 2}), counting({4}), dt::Layout(dt::Mesh("x=2"), "x"));
+  dt::detail::call_settings().observer = &listener;
+  dt::exp(x);
+  dt::detail::call_settings().observer = nullptr;
+  CHECK(listener.heard == std::vector<std::string>{"exp 0", "exp 1"});
+}
+
 TEST_CASE("after a fatal error every call throws", "[.][breaks-gpu]") {
   dt::Cuda backend;
   std::byte* address = backend.allocate(0, 8);
