@@ -18,6 +18,16 @@ dtensor_strict(dtensor_user_file)
 dtensor_project_test(symbols -DNM=${CMAKE_NM} -DOBJECT=$<TARGET_OBJECTS:dtensor_user_file>
   -DLIBRARY=$<TARGET_FILE:dtensor_compiled>)
 
+# With a second file, a definition that is not inline fails to link.
+file(CONFIGURE OUTPUT second_file.cpp CONTENT "#include <dtensor/dtensor.hpp>\n")
+add_executable(dtensor_headers_only headers_only.cpp ${CMAKE_CURRENT_BINARY_DIR}/second_file.cpp)
+target_include_directories(dtensor_headers_only PRIVATE ..)
+target_link_libraries(dtensor_headers_only PRIVATE dtensor::core)
+dtensor_test_code(dtensor_headers_only)
+set_target_properties(dtensor_headers_only PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_test(NAME headers_only COMMAND dtensor_headers_only)
+set_tests_properties(headers_only PROPERTIES LABELS project)
+
 # Adds a test that `name`.cpp does not compile, and that the compiler's output matches `message`.
 function(dtensor_refusal_test name message)
   add_library(dtensor_${name} OBJECT EXCLUDE_FROM_ALL ${name}.cpp)
