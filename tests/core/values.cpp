@@ -88,6 +88,7 @@ TEST_CASE("a scalar keeps its kind and converts as astype does", "[scalar]") {
   const std::int64_t odd = (std::int64_t{1} << 62) + 1;
   CHECK(dt::Scalar(odd).as<std::int64_t>() == odd);
   CHECK(dt::Scalar(1) != dt::Scalar(1.0));
+  CHECK_THROWS_WITH(dt::Scalar(std::uint64_t{1} << 63U), mentions("9223372036854775808 is too large"));
   CHECK(dt::Scalar(-2.9).as<int>() == -2);
   CHECK(dt::Scalar(1e30).as<int>() == std::numeric_limits<int>::max());
   CHECK(dt::Scalar(std::nan("")).as<std::int64_t>() == 0);

@@ -1,4 +1,5 @@
 // Data that crosses between ranks arrives as it would in one process, by the route that suits it.
+#include <atomic>
 #include <dtensor/sharding/tiling.hpp>
 #include <numeric>
 

@@ -40,6 +40,7 @@ TEST_CASE_METHOD(Grid, "rounding and classifying follow NumPy", "[elementwise]")
   check_values(dt::isinf(-x), {0, 0, 0, 0, 0, 1, 0}, DType::boolean);
   check_values(dt::isfinite(x), {1, 1, 1, 1, 1, 0, 0}, DType::boolean);
   check_values(dt::logical_xor(x, x > 1), {1, 1, 0, 1, 0, 0, 1}, DType::boolean);
+  check_values((x && !(x > 1)) || (!x && x > 1), {1, 1, 0, 1, 0, 0, 1}, DType::boolean);
 
   const Tensor whole = vector({-128, 0, 127}, DType::i8);
   check_values(dt::round(dt::floor(whole)), {-128, 0, 127}, DType::i8);

@@ -9,6 +9,7 @@ namespace {
 
 using Tensor = TensorWithLayout<Cpu>;
 using Tensors = std::vector<Tensor>;
+using UnaryOp = Tensor (*)(const Tensor&, detail::Site);
 
 Shape permutation(Random& random, int rank) {
   std::vector<std::int64_t> dims(rank);
@@ -117,7 +118,7 @@ class Builder {
       case 5:
         return coin() ? round(x / 2) : ceil(x / 2);
       case 6:
-        return one_of({isnan<Cpu>, isinf<Cpu>, isfinite<Cpu>})(x / y, {});
+        return one_of<UnaryOp>({isnan, isinf, isfinite})(x / y, {});
       case 7:
         return one_hot(astype(x, DType::i32) % 3, 3);
       case 8:
@@ -178,9 +179,9 @@ class Builder {
     const Tensor y = bounded(partner_of(x));
     switch (below(7)) {
       case 0:
-        return one_of({sin<Cpu>, cos<Cpu>, erf<Cpu>, sigmoid<Cpu>, silu<Cpu>})(x, {});
+        return one_of<UnaryOp>({sin, cos, erf, sigmoid, silu})(x, {});
       case 1:
-        return one_of({exp<Cpu>, expm1<Cpu>, log<Cpu>, log1p<Cpu>, sqrt<Cpu>, rsqrt<Cpu>})(bounded(x) + 1.5, {});
+        return one_of<UnaryOp>({exp, expm1, log, log1p, sqrt, rsqrt})(bounded(x) + 1.5, {});
       case 2:
         return gelu(x, {.approximate = one_of({GeluApproximation::none, GeluApproximation::tanh})});
       case 3:
@@ -233,7 +234,8 @@ class Builder {
       case 10:
         return squeeze(x);
       case 11:
-        return x.rank() == 1 ? x : one_of({tril<Cpu>, triu<Cpu>})(x, {.diagonal = below(5) - 2}, {});
+        if (x.rank() == 1) return x;
+        return coin() ? tril(x, {.diagonal = below(5) - 2}) : triu(x, {.diagonal = below(5) - 2});
       default:
         return stack({x, broadcast_to(partner_of(x), x.shape())}, axis);
     }

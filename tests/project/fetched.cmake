@@ -1,4 +1,5 @@
-# The last commit serves a program through FetchContent. It is built as shared libraries, so that those are tested too.
+# The last commit serves a program through FetchContent, and then through add_subdirectory, which reuses its objects.
+# It is built as shared libraries, so that those are tested too.
 include(${CMAKE_CURRENT_LIST_DIR}/outside.cmake)
 
 execute_process(COMMAND git rev-parse HEAD WORKING_DIRECTORY ${SOURCE}
@@ -8,3 +9,4 @@ if(NOT commit OR NOT EXISTS ${SOURCE}/.git)
   return()
 endif()
 try_outside_project(-DGIT_URL=file://${SOURCE} -DGIT_TAG=${commit} -DBUILD_SHARED_LIBS=ON -DDTENSOR_CPU_ISAS=baseline)
+try_outside_project(-DCHECKOUT=${WORK}/build/_deps/dtensor-src)

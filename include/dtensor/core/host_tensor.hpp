@@ -1,5 +1,6 @@
 // A whole tensor in ordinary memory.
 #pragma once
+#include <array>
 #include <dtensor/core/scalar.hpp>
 #include <dtensor/core/shape.hpp>
 #include <memory>
@@ -54,6 +55,10 @@ class HostTensor {
     using T = std::remove_cvref_t<decltype(*std::data(values))>;
     return from_bytes(shape, dtype_of<T>, std::as_bytes(std::span<const T>(values)), nullptr);
   }
+  template <class T>
+  static HostTensor borrow(const Shape& shape, const std::vector<T>&& temporary) = delete;
+  template <class T, std::size_t N>
+  static HostTensor borrow(const Shape& shape, const std::array<T, N>&& temporary) = delete;
 
   /// Refers to `bytes`, which `owner` keeps alive. Throws Error if their size or alignment does not fit.
   static HostTensor from_bytes(const Shape& shape, DType dtype, std::span<const std::byte> bytes,

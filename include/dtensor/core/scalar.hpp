@@ -38,8 +38,14 @@ concept Number = std::is_arithmetic_v<T> || Element<T>;
 class Scalar {
  public:
   constexpr Scalar() = default;
+  /// Throws Error for an unsigned value that i64 cannot hold.
   template <Number T>
   constexpr Scalar(T value) {
+    if constexpr (std::is_unsigned_v<T> && sizeof(T) == sizeof(bits_)) {
+      if (static_cast<std::int64_t>(value) < 0) {
+        throw Error(ErrorCode::out_of_range, "The number {} is too large for i64. Pass it as a double.", value);
+      }
+    }
     if constexpr (std::is_integral_v<T>) {
       dtype_ = std::is_same_v<T, bool> ? DType::boolean : DType::i64;
       bits_ = static_cast<std::int64_t>(value);

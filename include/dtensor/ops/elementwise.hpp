@@ -150,6 +150,8 @@ DTENSOR_OPERATOR(<, less)
 DTENSOR_OPERATOR(<=, less_equal)
 DTENSOR_OPERATOR(>, greater)
 DTENSOR_OPERATOR(>=, greater_equal)
+DTENSOR_OPERATOR(&&, logical_and)
+DTENSOR_OPERATOR(||, logical_or)
 DTENSOR_EQUALITY(==, equal)
 DTENSOR_EQUALITY(!=, not_equal)
 
@@ -160,6 +162,11 @@ DTENSOR_EQUALITY(!=, not_equal)
 template <Backend B>
 TensorWithLayout<B> operator-(const TensorWithLayout<B>& x) {
   return negative(x, detail::Site("", 0));
+}
+
+template <Backend B>
+TensorWithLayout<B> operator!(const TensorWithLayout<B>& x) {
+  return logical_not(x, detail::Site("", 0));
 }
 
 }  // namespace dtensor

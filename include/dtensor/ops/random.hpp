@@ -74,7 +74,7 @@ template <Backend B>
 TensorWithLayout<B> key(const Runtime<B>& runtime, std::uint64_t seed, const std::optional<Mesh>& mesh = {},
                         detail::Site site = {}) {
   const std::optional<Layout> layout = mesh ? std::optional(Layout::replicated(*mesh, 0)) : std::nullopt;
-  return full(runtime, {}, seed, DType::i64, layout, site);
+  return full(runtime, {}, static_cast<std::int64_t>(seed), DType::i64, layout, site);
 }
 
 /// A new key for each integer of `data`. The two broadcast, so a vector of example ids gives a key for each example.

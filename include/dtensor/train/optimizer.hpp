@@ -101,13 +101,13 @@ class Optimizer : public detail::AnyOptimizer {
   [[nodiscard]] Parameters parameters() const { return detail::with_tensors(structure_, read_tensors()); }
 
   [[nodiscard]] OptimizerState<B> state() const {
-    using Variable = ResourceWithLayout<B>;
-    OptimizerState<B> all{{}, {}, Variable(updates_)};
+    using Resource = ResourceWithLayout<B>;
+    OptimizerState<B> all{{}, {}, Resource(updates_)};
     const std::vector<std::string_view> names = detail::slot_names(rule_);
     for (const Entry& entry : entries_) {
-      all.parameters.emplace(entry.path, Variable(entry.parameter));
+      all.parameters.emplace(entry.path, Resource(entry.parameter));
       for (std::size_t i = 0; i < entry.slots.size(); ++i) {
-        all.slots[std::string(names[i])].emplace(entry.path, Variable(entry.slots[i]));
+        all.slots[std::string(names[i])].emplace(entry.path, Resource(entry.slots[i]));
       }
     }
     return all;

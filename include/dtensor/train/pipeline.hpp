@@ -44,8 +44,8 @@ auto pipeline_function(Pipeline pipeline, Stage stage, Loss loss) {
   return
       [pipeline = std::move(pipeline), stage = std::move(stage), loss = std::move(loss)]<class Parameters, class Batch>(
           const Parameters& parameters, std::vector<Batch> batches) {
-        using Tensor = ResultOf<Loss, Parameters, Batch>;
-        static_assert(std::is_base_of_v<AnyTensor, Tensor>, "The loss function must return one tensor.");
+        using MeanLoss = ResultOf<Loss, Parameters, Batch>;
+        static_assert(std::is_base_of_v<AnyTensor, MeanLoss>, "The loss function must return one tensor.");
         const auto run_stage = [&](int index, int microbatch, std::span<const AnyTensor> weights,
                                    std::span<const AnyTensor> inputs) {
           const Parameters local = with_tensors(parameters, weights);
@@ -56,7 +56,7 @@ auto pipeline_function(Pipeline pipeline, Stage stage, Loss loss) {
         std::vector<AnyTensors> inputs;
         for (const Batch& batch : batches) inputs.push_back(tensors_of(walk_of(batch)));
         const Differentiated found = run_pipeline(pipeline, tensors_of(walk_of(parameters)), inputs, run_stage);
-        return std::pair(Tensor(found.outputs[0]), with_tensors(parameters, found.gradients));
+        return std::pair(MeanLoss(found.outputs[0]), with_tensors(parameters, found.gradients));
       };
 }
 

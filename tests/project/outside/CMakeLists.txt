@@ -1,8 +1,10 @@
-# A user's project. It fetches dtensor from GIT_URL if that is given, and otherwise finds an installed copy.
+# A user's project. It takes dtensor from the folder CHECKOUT, or else from GIT_URL, or else from an installed copy.
 cmake_minimum_required(VERSION 3.25)
 project(outside LANGUAGES CXX)
 
-if(GIT_URL)
+if(CHECKOUT)
+  add_subdirectory(${CHECKOUT} _deps/dtensor-build)
+elseif(GIT_URL)
   include(FetchContent)
   FetchContent_Declare(dtensor GIT_REPOSITORY ${GIT_URL} GIT_TAG ${GIT_TAG})
   FetchContent_MakeAvailable(dtensor)
