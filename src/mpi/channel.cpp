@@ -16,6 +16,8 @@ constexpr char stuck_notice = 's';
 constexpr char verdict_notice = 'v';
 /// Short enough that MPI libraries send it without waiting for the receiver.
 constexpr std::size_t max_notice_bytes = 1000;
+/// Ranks that are stuck may be a call ahead of this one, which should join them there before it answers.
+constexpr Seconds time_to_catch_up(0.25);
 
 MPI_Comm duplicate(MPI_Comm parent, Seconds timeout) {
   std::unique_lock lock(library_mutex());
@@ -126,10 +128,11 @@ void Channel::wait(Requests& requests, std::string_view call) {
   const Backoff backoff(requests.bytes, is_crowded_);
   while (true) {
     const bool is_long = backoff.pause();
+    if (is_long) read_notices();
+    const Seconds allowed = notices_.calls.empty() ? timeout_ : std::min(timeout_, time_to_catch_up);
+    const bool is_stuck = is_long && (notices_.verdict || backoff.waited() > allowed);
     if (test(requests)) return;
-    if (!is_long) continue;
-    read_notices();
-    if (notices_.verdict || !notices_.calls.empty() || backoff.waited() > timeout_) call_roll(call, false);
+    if (is_stuck) call_roll(call, false);
   }
 }
 

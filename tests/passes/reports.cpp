@@ -69,7 +69,10 @@ TEST_CASE("a report names each transfer and its line, with no data and in every 
 TEST_CASE("a reduction is put down to the op that made the addends, and a halo is called one", "[explain]") {
   const dt::Runtime<dt::Cpu> cpu({.devices = 2});
   const dt::Layout split(dt::Mesh("x=2"), "x");
-  const auto f = [](const Tensor& a) { return dt::exp(dt::matmul(a, a)) + dt::roll(a, 1, 0); };
+  const auto f = [](const Tensor& a) {
+    const Tensor scale = dt::exp(dt::matmul(a, a));
+    return scale + dt::roll(a, 1, 0);
+  };
   const dt::Report report = dt::explain(f, dt::ones(cpu, {8}, split));
   CHECK(report.transfers.at(0).op == "matmul");
   CHECK_THAT(to_string(report), mentions("halo or shift over x"));
