@@ -5,7 +5,7 @@ set(skipped_exit_code 77)
 add_library(dtensor_catch_main STATIC support/main.cpp)
 target_compile_features(dtensor_catch_main PUBLIC cxx_std_20)
 target_link_libraries(dtensor_catch_main PUBLIC Catch2::Catch2)
-target_compile_options(dtensor_catch_main PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O0>)
+target_compile_options(dtensor_catch_main PRIVATE -O0)
 
 add_library(dtensor_test_helpers STATIC support/helpers.cpp)
 target_include_directories(dtensor_test_helpers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -18,7 +18,7 @@ target_link_libraries(dtensor_test_main INTERFACE dtensor_catch_main dtensor_tes
 function(dtensor_test_code target)
   dtensor_strict(${target})
   # The library does the work, and optimising the assertions would triple the build.
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O0>)
+  target_compile_options(${target} PRIVATE -O0)
 endfunction()
 
 # Builds the sources of `folder` into test_<folder>, linked with the libraries that follow. With EXTERNAL, the cases

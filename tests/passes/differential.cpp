@@ -65,12 +65,14 @@ Tensor placed(const dt::Runtime<dt::Cpu>& cpu, const dt::HostTensor& host, const
 
 // DTENSOR_FUZZ_FIRST and DTENSOR_FUZZ_COUNT choose other seeds.
 TEST_CASE("compiled, eager and one-device results and gradients are equal", "[differential]") {
-  const dt::Runtime<dt::Cpu> one;
-  const dt::Runtime<dt::Cpu> plain({.devices = most_devices});
+  constexpr int plans = 256;  // Few are used twice, and a larger cache makes long runs slower.
+  const dt::Runtime<dt::Cpu> one({.max_cached_plans = plans});
+  const dt::Runtime<dt::Cpu> plain({.devices = most_devices, .max_cached_plans = plans});
   const auto reversed = [](const dt::Shape& shape, dt::DType, bool, dt::OrderPreference) {
     return dt::MemoryOrder::column_major(shape.rank());
   };
-  const dt::Runtime<dt::Cpu> reordering({.devices = most_devices, .memory_order = {.order = reversed}});
+  const dt::Runtime<dt::Cpu> reordering(
+      {.devices = most_devices, .max_cached_plans = plans, .memory_order = {.order = reversed}});
 
   const std::uint64_t first = setting("DTENSOR_FUZZ_FIRST", 0);
   for (std::uint64_t seed = first; seed < first + setting("DTENSOR_FUZZ_COUNT", 400); ++seed) {
