@@ -45,5 +45,5 @@ if(TARGET dtensor::mpi)
   target_sources(test_cuda PRIVATE cuda/ranks.cpp)
   target_link_libraries(test_cuda PRIVATE dtensor::mpi)
   dtensor_cuda_test(emulated_ranks "${emulated};MPIEXEC=set:${MPIEXEC_EXECUTABLE}" ${CMAKE_CURRENT_SOURCE_DIR}/mpi/launch 2
-    $<TARGET_FILE:test_cuda> [ranks])
+    $<TARGET_FILE:test_cuda> --order decl [ranks])
 endif()
