@@ -114,7 +114,7 @@ TEST_CASE_METHOD(Fixture, "a wanted layout flows back to where a value is made",
 TEST_CASE_METHOD(Fixture, "a product split along its sum is not repeated to save bytes", "[plans]") {
   const Tensor tall = dt::zeros(cpu, {4096, 16}, columns);
   const auto f = [&](const Tensor& a, const Tensor& b) { return dt::relayout(dt::matmul(a, b), whole); };
-  CHECK(dt::explain(f, tall, square(rows)).devices[0].flops == 2 * 4096 * 16 * 16 / 4);
+  CHECK(dt::explain(f, tall, square(rows)).devices[0].flops == 2.0 * 4096 * 16 * 16 / 4);
 }
 
 TEST_CASE_METHOD(Fixture, "a chain of 100,000 ops compiles, runs and has a gradient", "[plans]") {
