@@ -52,6 +52,10 @@ add_library(dtensor_contract INTERFACE)
 target_sources(dtensor_contract INTERFACE $<TARGET_OBJECTS:dtensor_contract_cases>)
 
 dtensor_test(runtime dtensor_contract dtensor::dtensor)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
+  # That runtime's operator new would clash with the one that these tests count by.
+  target_link_options(test_runtime PRIVATE -fno-sanitize-link-c++-runtime)
+endif()
 dtensor_test(tensor dtensor::dtensor)
 include(sparse/tests.cmake)
 dtensor_test(function dtensor::dtensor)
