@@ -53,8 +53,9 @@ target_sources(dtensor_contract INTERFACE $<TARGET_OBJECTS:dtensor_contract_case
 
 dtensor_test(runtime dtensor_contract dtensor::dtensor)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
-  # That runtime's operator new would clash with the one that these tests count by.
-  target_link_options(test_runtime PRIVATE -fno-sanitize-link-c++-runtime)
+  # Linking as C leaves out the sanitizer's operator new, which would clash with the one that these tests count by.
+  target_link_options(test_runtime PRIVATE --driver-mode=gcc)
+  target_link_libraries(test_runtime PRIVATE stdc++ m)
 endif()
 dtensor_test(tensor dtensor::dtensor)
 include(sparse/tests.cmake)

@@ -10,6 +10,7 @@ endfunction()
 
 dtensor_project_test(structure)
 dtensor_project_test(chart)
+dtensor_project_test(downloads)
 
 add_library(dtensor_user_file OBJECT outside/main.cpp)
 target_link_libraries(dtensor_user_file PRIVATE dtensor::dtensor)
