@@ -158,6 +158,13 @@ TEST_CASE("attention and its gradient are right over several tiles", "[kernels]"
             const Tensor late = dt::arange(x[0].runtime(), 130, dt::Layout::replicated(x[0].mesh(), 1)) > 80;
             return dt::attention(x[0], x[1], x[2], late);
           }));
+  for (const std::int64_t length : {3, 6}) {
+    const dt::Shape shape{1, 1, length, 3};
+    compare(randoms({shape, shape, shape, shape}), sums, with_gradients([&](const Tensors& x) {
+              const Tensor unpadded = dt::arange(x[0].runtime(), length, dt::Layout::replicated(x[0].mesh(), 1)) > 0;
+              return dt::attention(x[0], x[1], x[2], unpadded, {.causal = true});
+            }));
+  }
 }
 
 TEST_CASE("decoding reads no key or value past its position", "[kernels]") {

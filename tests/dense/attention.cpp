@@ -177,7 +177,7 @@ TEST_CASE("attention over no keys gives zeros", "[attention]") {
   const View logsumexp = arrays.place_anyhow(DType::f32, {1, 1, queries});
   arrays.run(Attention{}, {.inputs = {q, none, none}, .outputs = {output, logsumexp}});
   arrays.check(output, Values(queries * 4, 0));
-  arrays.check(logsumexp, Values(queries, -infinity));
+  arrays.check(logsumexp, Values(queries, infinity));
 }
 
 }  // namespace

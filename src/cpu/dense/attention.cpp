@@ -160,10 +160,12 @@ class Padded : public Temporary {
   }
 };
 
-/// What the sum of weighted values is multiplied by. A query whose keys are all hidden gives NaN, as softmax does.
+/// Writes a query's logsumexp, and returns what its sum of weighted values is multiplied by.
 template <class T>
-T normalizer(const Head& head, T total) {
-  return head.k.rows == 0 ? 0 : 1 / total;
+T finish_query(T maximum, T total, std::byte* logsumexp) {
+  const bool is_blind = total == 0;
+  *reinterpret_cast<T*>(logsumexp) = is_blind ? -minus_infinity<T> : maximum + std::log(total);
+  return is_blind ? 0 : 1 / total;
 }
 
 /// For a few queries, as in decoding: whole rows of scores, with keys and values streamed once.
@@ -182,8 +184,7 @@ void attend_few(const Multiplier& multiplier, const Head& head, const Matrix& ou
     T* const row = row_of<T>(scores, i);
     std::fill(row + keys.stop, row + scores.columns, minus_infinity<T>);
     const auto [maximum, total] = softmax_steps<T>(multiplier).exponentiate_row(row, scores.columns);
-    *reinterpret_cast<T*>(logsumexp.at(0, i)) = maximum + std::log(total);
-    factors[i] = normalizer(head, total);
+    factors[i] = finish_query(maximum, total, logsumexp.at(0, i));
   }
   multiplier.multiply(scores.column_range(keys), head.v.row_range(keys), sums, {});
   softmax_steps<T>(multiplier).scale_rows(sums, factors, 1);
@@ -218,8 +219,7 @@ void attend_tile(const Multiplier& multiplier, const Head& head, Interval querie
   for_each_visible_tile(head, queries, multiplier.routines().lanes, add_tile);
 
   for (Index i = 0; i < queries.size(); ++i) {
-    *reinterpret_cast<T*>(logsumexp.at(0, queries.start + i)) = maxima[i] + std::log(totals[i]);
-    factors[i] = normalizer(head, totals[i]);
+    factors[i] = finish_query(maxima[i], totals[i], logsumexp.at(0, queries.start + i));
   }
   steps.scale_rows(sums, factors, 1);
   multiplier.copy(sums, output.row_range(queries));

@@ -92,6 +92,16 @@ Real weight_below(Real top, Real score) {
   return score == -infinity() ? 0 : exp(score - top);
 }
 
+/// A `total` of 0 is that of a query that sees no key.
+template <class Real>
+Real normalized(Real sum, Real total) {
+  return total == 0 ? 0 : sum / total;
+}
+template <class Real>
+Real logsumexp_of(Real top, Real total) {
+  return total == 0 ? infinity() : top + log(total);
+}
+
 template <class T, class Mask>
 struct Attend {
   using Real = Wide<T>;
@@ -132,8 +142,9 @@ struct Attend {
       const i64 query = at.first_row + sums.row(r);
       const i64 column = at.first_column + sums.column(c);
       if (query >= in.queries) return;
-      if (column < in.width) out(at.batch, at.head, query, column) = convert<T>(sums.values[r][c] / totals[r]);
-      if (column == 0) logsumexp(at.batch, at.head, query) = tops[r] + log(totals[r]);
+      if (column < in.width)
+        out(at.batch, at.head, query, column) = convert<T>(normalized(sums.values[r][c], totals[r]));
+      if (column == 0) logsumexp(at.batch, at.head, query) = logsumexp_of(tops[r], totals[r]);
     });
   }
 };
@@ -190,8 +201,8 @@ struct AttendOne {
       sum = fma(sums[w][threadIdx.x], shrink, sum);
     }
     const i64 column = at.first_column + threadIdx.x;
-    if (column < in.width) out(at.batch, at.head, query, column) = convert<T>(sum / total);
-    if (column == 0) logsumexp(at.batch, at.head, query) = top + log(total);
+    if (column < in.width) out(at.batch, at.head, query, column) = convert<T>(normalized(sum, total));
+    if (column == 0) logsumexp(at.batch, at.head, query) = logsumexp_of(top, total);
   }
 };
 

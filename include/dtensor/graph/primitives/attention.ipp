@@ -103,9 +103,21 @@ struct AttendingPrimitive : Composite {
     return build::where(settings.offset ? lead <= inputs[input_count() - 1] : lead <= 0, scores, hidden);
   }
 
+  /// The softmax of `scores` over the keys, and their logsumexp, as the Attention kernel defines those.
+  static std::array<Value, 2> weigh(Value scores) {
+    if (scores.shape()[key] == 0) return {scores, build::logsumexp(scores, key)};
+    constexpr double infinity = std::numeric_limits<double>::infinity();
+    const Value top = build::stop_gradient(build::max(scores, key, true));
+    const Value blind = build::equal(top, build::number(top, -infinity));
+    const Value terms = build::exp(scores - build::where(blind, build::number(top, 0), top));
+    const Value total = build::where(blind, build::number(top, 1), build::sum(terms, key, true));
+    const Value logsumexp = build::where(blind, build::number(top, infinity), top + build::log(total));
+    return {terms / total, build::squeeze(logsumexp, key)};
+  }
+
   /// The gradients of q, k, v and the scores, for ungrouped `inputs`.
   [[nodiscard]] Values gradients_by_products(ValueSpan inputs, Value gradient) const {
-    const Value weights = build::softmax(scores_of(inputs), key);
+    const Value weights = weigh(scores_of(inputs))[0];
     const Value slopes = against_keys(gradient, inputs[2]);
     const Value scores = weights * (slopes - build::sum(weights * slopes, key, true));
     const Value scaled = scores * settings.scale;
@@ -189,14 +201,14 @@ struct Attend final : AttendingPrimitive {
 
   [[nodiscard]] Values decompose(ValueSpan operands, std::span<const Tiling> /*tilings*/) const override {
     const Values inputs = ungrouped(operands);
-    const Value scores = scores_of(inputs);
+    const auto [weights, logsumexp] = weigh(scores_of(inputs));
     Value values = inputs[2];
     if (settings.offset) {
       // The unused part of a cache may hold NaN, which a weight of zero would not hide.
       const Value seen = build::iota(values.graph(), values.shape(), 2) < inputs.back() + inputs[0].shape()[query];
       values = build::where(seen, values, build::number(values, 0));
     }
-    return {weighted(build::softmax(scores, key), values, key), build::logsumexp(scores, key)};
+    return {weighted(weights, values, key), logsumexp};
   }
 
  private:
