@@ -1,5 +1,6 @@
 #include <dtensor/io/checkpoint.hpp>
 #include <dtensor/tensor/data.hpp>
+#include <set>
 
 #include "catalog.hpp"
 #include "snapshot.hpp"
@@ -56,6 +57,26 @@ Destination destination_of(const detail::SavedLeaf& leaf, const TensorInfo& stor
   return leaf.variable ? of(*leaf.variable, leaf.variable->is_initialized()) : of(leaf.tensor, true);
 }
 
+/// Throws Error if a tensor is stored below the name of a tree that has no leaf for it.
+void require_nothing_extra(const io::Catalog& catalog, std::span<const std::string> roots,
+                           std::span<const detail::SavedLeaf> leaves) {
+  std::set<std::string_view> paths;
+  for (const detail::SavedLeaf& leaf : leaves) paths.insert(leaf.path);
+  for (const std::string& root : roots) {
+    // Nothing lies below a lone tensor, though TensorFlow names its slots as if they did.
+    if (paths.contains(root)) continue;
+    const std::string prefix = root.empty() ? "" : root + "/";
+    for (auto stored = catalog.tensors.lower_bound(prefix);
+         stored != catalog.tensors.end() && stored->first.starts_with(prefix); ++stored) {
+      if (paths.contains(stored->first)) continue;
+      io::for_tensor("restore", catalog, stored->first, [&] {
+        throw Error("the tree '{}' has no place for it. Restore into the model that was saved, or set ignore_extra.",
+                    root);
+      });
+    }
+  }
+}
+
 }  // namespace
 
 std::string to_string(const TensorInfo& info) {
@@ -69,17 +90,30 @@ std::string to_string(const Checkpoint& checkpoint) {
                      count == 1 ? "" : "s");
 }
 
-void NamedTree::add(std::string name, detail::TreeWalk tree) {
+NamedTree::NamedTree(std::string name, const HostTensor& host) : name_(std::move(name)), leaves_(1) {
+  leaves_[0].path = name_;
+  leaves_[0].host = host;
+}
+
+void NamedTree::collect(detail::TreeWalk tree) {
   struct Collector final : detail::TreeVisitor {
     void tensor(detail::AnyTensor& leaf) override { leaves.push_back({{*path, leaf, std::nullopt}}); }
     void variable(detail::AnyVariable& leaf) override { leaves.push_back({{*path, {}, leaf}}); }
     std::vector<detail::SavedLeaf> leaves;
   } collector;
-  collector.path = &name;
+  std::string path = name_;
+  collector.path = &path;
   tree(collector);
   leaves_ = std::move(collector.leaves);
-  if (leaves_.size() == 1 && leaves_[0].is_absent() && leaves_[0].path == name) {
-    throw Error("checkpoint: '{}' is a default-constructed tensor. Give it a value first, or use load.", name);
+  if (leaves_.size() == 1 && leaves_[0].is_absent() && leaves_[0].path == name_) {
+    throw Error("checkpoint: '{}' is a default-constructed tensor. Give it a value first, or use load.", name_);
+  }
+}
+
+void NamedTrees::add(const NamedTree& tree) {
+  names_.push_back(tree.name());
+  for (const detail::SavedLeaf& leaf : tree.leaves()) {
+    if (!leaf.is_absent()) leaves_.push_back(leaf);
   }
 }
 
@@ -169,10 +203,10 @@ void Checkpoint::restore(const NamedTrees& variables, const RestoreOptions& opti
           "restore: '{}' is a tensor, which cannot change. Call restore(name, tree) on a tree that can, or load.",
           leaf.path);
   }
-  std::ignore = restore_leaves(variables.leaves(), options);
+  std::ignore = restore_leaves(variables.names(), variables.leaves(), options);
 }
 
-detail::AnyTensors Checkpoint::restore_leaves(std::vector<detail::SavedLeaf> leaves,
+detail::AnyTensors Checkpoint::restore_leaves(std::span<const std::string> roots, std::vector<detail::SavedLeaf> leaves,
                                               const RestoreOptions& options) const {
   std::erase_if(leaves, [&](const detail::SavedLeaf& leaf) { return leaf.is_absent() && !contains(leaf.path); });
   std::vector<Destination> destinations;
@@ -182,6 +216,7 @@ detail::AnyTensors Checkpoint::restore_leaves(std::vector<detail::SavedLeaf> lea
       io::resolve_request(stored, destinations.emplace_back(destination_of(leaf, stored, options)).options);
     });
   }
+  if (!options.ignore_extra) require_nothing_extra(*catalog_, roots, leaves);
   detail::AnyTensors tensors;
   for (std::size_t i = 0; i < leaves.size(); ++i) {
     const Destination& to = destinations[i];

@@ -124,7 +124,7 @@ std::string unescaped(std::string_view text) {
   return name;
 }
 
-bool names_one_array(const fs::path& path) { return format_for(path, {}) == FileFormat::npy; }
+bool names_one_array(const fs::path& path) { return lower_case(path.filename().native()).ends_with(npy_suffix); }
 
 class NpyWriter final : public StagedWriter {
  public:

@@ -1,6 +1,8 @@
 #include "safetensors.hpp"
 
+#include <cctype>
 #include <cstring>
+#include <dtensor/core/text.hpp>
 
 #include "formats.hpp"
 #include "json.hpp"
@@ -121,6 +123,9 @@ std::string read_safetensors_header(const InputFile& file) {
     throw_corrupt(file.path(), "it is a Git LFS pointer, not the data that 'git lfs pull' fetches");
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
+  if (std::ranges::all_of(start, [](unsigned char c) { return std::isprint(c) != 0 || std::isspace(c) != 0; })) {
+    throw_corrupt(file.path(), "it starts with the text '{}', so a download may have failed", trim(start));
+  }
   return opened->read_text(length_bytes, length).insert(0, start);
 }
 

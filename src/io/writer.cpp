@@ -3,6 +3,7 @@
 #include <dtensor/core/text.hpp>
 #include <set>
 
+#include "catalog.hpp"
 #include "checksum.hpp"
 #include "formats.hpp"
 
@@ -107,6 +108,12 @@ void StagedWriter::abandon() noexcept {
 
 FileFormat format_for(const fs::path& path, std::optional<FileFormat> chosen) {
   if (chosen) return *chosen;
+  if (names_other_format(path) || path.native().ends_with(bundle_suffix)) {
+    throw Error(ErrorCode::unsupported,
+                "dtensor writes no file like '{}'. Name a folder, a .safetensors or a .npy file, or a prefix with the "
+                "format tensorflow.",
+                path.native());
+  }
   const std::string name = lower_case(path.filename().native());
   if (name.ends_with(safetensors_suffix) || name.ends_with(safetensors_set_suffix)) return FileFormat::safetensors;
   return name.ends_with(npy_suffix) ? FileFormat::npy : FileFormat::dtensor;

@@ -35,6 +35,7 @@ class Sharder {
  public:
   explicit Sharder(const Arguments& arguments) {
     if (!arguments.has("mesh") && !arguments.has("layout")) return;
+    if (!arguments.has("mesh")) throw Error("--layout needs a mesh. Give one with --mesh, as in x=2,y=3.");
     mesh_.emplace(arguments.one("mesh"));
     for (const std::string& text : arguments.all("layout")) {
       const std::size_t equals = text.rfind('=');
@@ -107,12 +108,6 @@ io::SourceTensor source_of(const io::Catalog& catalog, const TensorInfo& info, s
 
 Outcome convert(const Arguments& arguments) {
   const std::string& to = arguments.paths[1];
-  if (!arguments.has("format") && (io::names_other_format(to) || to.ends_with(io::bundle_suffix))) {
-    throw Error(
-        "dtensor writes no file like '{}'. Name a folder, a .safetensors or a .npy file, or a prefix with --format "
-        "tensorflow.",
-        to);
-  }
   const FileFormat format = arguments.has("format") ? parse_format(arguments.one("format")) : io::format_for(to, {});
   SaveOptions options{
       .sync = !arguments.has("no-sync"), .format = format, .progress = progress_for(arguments, "wrote")};

@@ -47,7 +47,7 @@ Json spelling(const Layout& layout) {
   }
 }
 
-Outcome describe(const Layout& layout, const Shape& shape, DType dtype) {
+Outcome describe(const Layout& layout, const Shape& shape, DType dtype, bool lists_shards) {
   const detail::Tiling tiling = detail::Tiling::of(layout, shape);
   const std::int64_t largest = tiling.largest_shard() * size_of(tiling.stored(dtype));
   Json json = {{"mesh", to_string(layout.mesh())},
@@ -55,7 +55,8 @@ Outcome describe(const Layout& layout, const Shape& shape, DType dtype) {
                {"largest_shard_bytes", largest},
                {"xla", spelling<XlaSharding>(layout)},
                {"tensorflow", spelling<TensorFlowLayout>(layout)}};
-  for (const DeviceId device : layout.mesh().devices()) {
+  for (int position = 0; lists_shards && position < layout.mesh().size(); ++position) {
+    const DeviceId device = layout.mesh().devices()[position];
     Json box = Json::array();
     for (const Interval range : layout.box_of(shape, device)) box.push_back({range.start, range.stop});
     json["shards"].push_back({{"device", device}, {"box", box}});
@@ -73,13 +74,13 @@ Outcome layout(const Arguments& arguments) {
   const std::int64_t bytes = detail::checked_bytes(shape, dtype);
   const auto mesh = arguments.has("mesh") ? std::optional(Mesh(arguments.one("mesh"))) : std::nullopt;
   const Layout from = parse_layout(arguments.one("layout"), mesh, shape.rank());
-  Outcome outcome = describe(from, shape, dtype);
+  Outcome outcome = describe(from, shape, dtype, arguments.has("json"));
   outcome.json.update({{"shape", io::json_of(shape)}, {"dtype", to_string(dtype)}, {"bytes", bytes}});
   if (!arguments.has("to") && !arguments.has("to-mesh")) return outcome;
 
   const Mesh to_mesh = arguments.has("to-mesh") ? Mesh(arguments.one("to-mesh")) : mesh.value_or(from.mesh());
   const Layout to = parse_layout(arguments.one("to"), to_mesh, shape.rank());
-  const Outcome target = describe(to, shape, dtype);
+  const Outcome target = describe(to, shape, dtype, arguments.has("json"));
   const detail::Transfer transfer(detail::Tiling::of(from, shape), detail::Tiling::of(to, shape));
   const std::int64_t moved = transfer.bytes(dtype);
   const Pattern pattern = transfer.collective().pattern;

@@ -164,6 +164,34 @@ TEST_CASE("trees, variables, host tensors and metadata are listed and restored",
   CHECK_NOTHROW(file.restore({{"v", narrow}}, {.convert = true}));
 }
 
+TEST_CASE("a tree with fewer leaves than were saved is refused, unless that is asked for", "[io]") {
+  const Cpu cpu({.devices = 1});
+  const Scratch scratch;
+  const auto of = [&](double value) { return dt::broadcast(cpu, filled({2}, value), dt::Mesh("x=1")); };
+  dt::save(scratch / "ckpt", {{"w", std::vector{of(1), of(2)}}, {"w2", of(3)}, {"b", of(4)}, {"b/Adam", of(5)}});
+  const dt::Checkpoint file(scratch / "ckpt");
+  const std::vector shorter{Variable(of(0))};
+  CHECK_THROWS_WITH(file.restore("w", shorter), mentions("'w/1'") && mentions("ignore_extra"));
+  CHECK_THROWS_WITH(file.restore({{"w", std::vector<Variable>()}}), mentions("'w/0'"));
+  check_shards(shorter[0].read(), filled({2}, 0));
+  file.restore("w", shorter, {.ignore_extra = true});
+  check_shards(shorter[0].read(), filled({2}, 1));
+  const Variable other(of(0));
+  file.restore({{"w", shorter}, {"w/1", other}});
+  check_shards(other.read(), filled({2}, 2));
+  file.restore({{"b", other}});
+  check_shards(other.read(), filled({2}, 4));
+}
+
+TEST_CASE("a save refuses a name that promises a format which it does not write", "[io]") {
+  const Scratch scratch;
+  const fs::path path = scratch / GENERATE("model.npz", "model.PT", "model.index");
+  CHECK_THROWS_WITH(dt::save(path, {{"x", filled({2}, 1)}}), mentions("writes no file like"));
+  CHECK_FALSE(fs::exists(path));
+  dt::save(path, {{"x", filled({2}, 1)}}, {.format = dt::FileFormat::npy});
+  CHECK(dt::Checkpoint(path).read("x") == filled({2}, 1));
+}
+
 TEST_CASE("names with slashes, dots, spaces and any Unicode round-trip", "[io]") {
   const Scratch scratch;
   const auto format =

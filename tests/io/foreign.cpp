@@ -68,6 +68,7 @@ TEST_CASE("a short or absurd safetensors file is refused when it is opened", "[i
       {with(R"("w":)" + std::string(100'000, '['), 0), "limits"},
       {little_endian(~0ULL, 8) + "{}", "too few"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
+      {"<!DOCTYPE html>\n<html>", "text '<!DOCTYP'"},
       {"", "too few"},
   }));
   const fs::path path = write_file(scratch / "model.safetensors", bytes);

@@ -50,6 +50,8 @@ struct RestoreOptions {
   /// Whether a stored dtype may differ from the destination's.
   bool convert = false;
   bool verify = true;
+  /// Whether tensors may be stored below a tree's name that the tree has no place for.
+  bool ignore_extra = false;
 };
 
 /// An open checkpoint. Cheap to copy, and safe to use from several threads.
@@ -88,15 +90,17 @@ class Checkpoint {
   }
   [[nodiscard]] HostSparseTensor read_sparse(std::string_view name, const LoadOptions& options = {}) const;
 
-  /// Assigns to each variable the tensor of its name, in the variable's layout. A missing name, or a wrong shape or
-  /// dtype, throws Error before any variable changes. Damaged data is found one variable at a time.
+  /// Assigns to each variable the tensor of its name, in the variable's layout. A missing name, a wrong shape or
+  /// dtype, or a tree with fewer leaves than were saved, throws Error before any variable changes. Damaged data is
+  /// found one variable at a time.
   void restore(const NamedTrees& variables, const RestoreOptions& options = {}) const;
   /// Likewise for one tree, whose tensors are also replaced, each by one with its layout. A tree that is const or
   /// temporary may hold only variables.
   template <class Tree>
   void restore(const std::string& name, Tree&& tree, const RestoreOptions& options = {}) const {
     if constexpr (std::is_lvalue_reference_v<Tree> && !std::is_const_v<std::remove_reference_t<Tree>>) {
-      detail::replace_tensors(detail::walk_of(tree), restore_leaves(NamedTree(name, tree).leaves(), options));
+      detail::replace_tensors(detail::walk_of(tree),
+                              restore_leaves({&name, 1}, NamedTree(name, tree).leaves(), options));
     } else {
       restore({NamedTree(name, tree)}, options);
     }
@@ -113,7 +117,8 @@ class Checkpoint {
   [[nodiscard]] detail::AnyTensor load_sparse_any(const detail::EnginePtr& engine, std::string_view name,
                                                   const Layout& layout, const LoadOptions& options) const;
   /// Returns the new value of each leaf that is a tensor.
-  [[nodiscard]] detail::AnyTensors restore_leaves(std::vector<detail::SavedLeaf> leaves,
+  [[nodiscard]] detail::AnyTensors restore_leaves(std::span<const std::string> roots,
+                                                  std::vector<detail::SavedLeaf> leaves,
                                                   const RestoreOptions& options) const;
 
   std::shared_ptr<const detail::io::Catalog> catalog_;

@@ -19,20 +19,19 @@ class NamedTree {
  public:
   /// Throws Error if `tree` is itself a default-constructed tensor.
   template <class Tree>
-  NamedTree(std::string name, const Tree& tree) {
+  NamedTree(std::string name, const Tree& tree) : name_(std::move(name)) {
     static_assert(!detail::PlainValue<Tree>, "A checkpoint holds tensors. Put numbers and text in its metadata.");
-    add(std::move(name), detail::walk_of(tree));
+    collect(detail::walk_of(tree));
   }
-  NamedTree(std::string name, const HostTensor& host) : leaves_(1) {
-    leaves_[0].path = std::move(name);
-    leaves_[0].host = host;
-  }
+  NamedTree(std::string name, const HostTensor& host);
 
+  [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::vector<detail::SavedLeaf>& leaves() const { return leaves_; }
 
  private:
-  void add(std::string name, detail::TreeWalk tree);
+  void collect(detail::TreeWalk tree);
 
+  std::string name_;
   std::vector<detail::SavedLeaf> leaves_;
 };
 
@@ -56,14 +55,12 @@ class NamedTrees {
     }
   }
 
-  void add(const NamedTree& tree) {
-    for (const detail::SavedLeaf& leaf : tree.leaves()) {
-      if (!leaf.is_absent()) leaves_.push_back(leaf);
-    }
-  }
+  void add(const NamedTree& tree);
+  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] const std::vector<detail::SavedLeaf>& leaves() const { return leaves_; }
 
  private:
+  std::vector<std::string> names_;
   std::vector<detail::SavedLeaf> leaves_;
 };
 
