@@ -115,6 +115,19 @@ TEST_CASE_METHOD(Training, "a custom gradient replaces the derived one", "[grad]
   CHECK_THROWS_WITH(dt::grad(wrong)(both[0]), mentions("custom_gradient") && mentions("f32[3]"));
 }
 
+TEST_CASE_METHOD(Training, "the transforms take a callable that is not const", "[grad]") {
+  const Tensor x = put({3}, {1, 2, 3}, "x");
+  auto scaled = [factor = 2.0](const Tensor& a, const auto&... /*batch*/) mutable { return dt::sum(a * a) * factor; };
+  const auto slope = [factor = 4.0](const Tensor& g, const Tensor& /*result*/, const Tensor& a) mutable {
+    return g * a * factor;
+  };
+  const dt::HostTensor want = tensor_of({3}, {4, 8, 12});
+  CHECK(dt::to_host(dt::compile(cpu, dt::grad(dt::remat(scaled)))(x)) == want);
+  CHECK(dt::to_host(dt::value_and_grad(dt::custom_gradient(scaled, slope))(x).second) == want);
+  CHECK(dt::to_host(dt::vjp(scaled, x).second(put({}, {1}, ""))) == want);
+  CHECK(dt::to_host(dt::accumulated_value_and_grad(scaled)(x, std::vector{x, x}).second) == want);
+}
+
 TEST_CASE_METHOD(Training, "gradients have gradients", "[grad]") {
   const auto fourth = [](const Tensor& a) { return dt::sum(dt::square(dt::square(a))); };
   const auto summed_slope = [](auto f) { return [f](const Tensor& a) { return dt::sum(dt::grad(f)(a)); }; };

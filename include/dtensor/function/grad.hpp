@@ -41,16 +41,22 @@ Tree with_tensors(Tree tree, std::span<const AnyTensor> tensors) {
   return tree;
 }
 
+/// Lets a const wrapper call a callable that is not, as `std::function` does.
+template <class F>
+struct Held {
+  mutable F f;
+};
+
 /// Calls `f` on `primal` with its tensors replaced, keeps the result, and returns its tensors.
 template <class Result, class F, class Primal, class... Rest>
-auto forward_of(std::optional<Result>& result, const F& f, const Primal& primal, const Rest&... rest) {
+auto forward_of(std::optional<Result>& result, F& f, const Primal& primal, const Rest&... rest) {
   return [&](std::span<const AnyTensor> leaves) {
     return tensors_of(walk_of(result.emplace(f(with_tensors(primal, leaves), rest...))));
   };
 }
 
 template <class F, class... Args>
-using ResultOf = std::remove_cvref_t<std::invoke_result_t<const F&, const Args&...>>;
+using ResultOf = std::remove_cvref_t<std::invoke_result_t<F&, const Args&...>>;
 
 }  // namespace detail
 
@@ -58,10 +64,10 @@ using ResultOf = std::remove_cvref_t<std::invoke_result_t<const F&, const Args&.
 /// that starts with one and goes on with auxiliary results. Tensors of `x` that are not floats get zeros.
 template <class F>
 auto value_and_grad(F f) {
-  return [f = std::move(f)]<class Primal, class... Rest>(const Primal& x, const Rest&... rest) {
+  return [held = detail::Held<F>{std::move(f)}]<class Primal, class... Rest>(const Primal& x, const Rest&... rest) {
     std::optional<detail::ResultOf<F, Primal, Rest...>> result;
     const detail::Differentiated found = detail::differentiate("value_and_grad", detail::tensors_of(detail::walk_of(x)),
-                                                               detail::forward_of(result, f, x, rest...), true);
+                                                               detail::forward_of(result, held.f, x, rest...), true);
     return std::pair(detail::with_tensors(std::move(*result), found.outputs), detail::with_tensors(x, found.gradients));
   };
 }
@@ -70,10 +76,10 @@ auto value_and_grad(F f) {
 /// `f` at every call, but plans only once. It can be applied again, for gradients of gradients.
 template <class F>
 auto grad(F f) {
-  return [f = std::move(f)]<class Primal, class... Rest>(const Primal& x, const Rest&... rest) {
+  return [held = detail::Held<F>{std::move(f)}]<class Primal, class... Rest>(const Primal& x, const Rest&... rest) {
     std::optional<detail::ResultOf<F, Primal, Rest...>> result;
     const detail::Differentiated found = detail::differentiate("grad", detail::tensors_of(detail::walk_of(x)),
-                                                               detail::forward_of(result, f, x, rest...), false);
+                                                               detail::forward_of(result, held.f, x, rest...), false);
     return detail::with_tensors(x, found.gradients);
   };
 }
@@ -98,7 +104,7 @@ class Pullback {
 /// `{f(x, rest...), pullback}`. Outside `compile`, each call of the pullback runs again the part of the forward pass
 /// that it needs, on the values that the first run saw.
 template <class F, class Primal, class... Rest>
-auto vjp(const F& f, const Primal& x, const Rest&... rest) {
+auto vjp(F&& f, const Primal& x, const Rest&... rest) {
   using Result = detail::ResultOf<F, Primal, Rest...>;
   std::optional<Result> result;
   detail::Linearized found =
@@ -110,9 +116,9 @@ auto vjp(const F& f, const Primal& x, const Rest&... rest) {
 /// `f`, except that a backward pass computes its intermediate values again instead of keeping them.
 template <class F>
 auto remat(F f) {
-  return [f = std::move(f)](const auto&... args) {
+  return [held = detail::Held<F>{std::move(f)}](const auto&... args) {
     const int position = detail::trace_position();
-    auto result = f(args...);
+    auto result = held.f(args...);
     detail::replace_tensors(detail::walk_of(result),
                             detail::rematerialize(detail::tensors_of(detail::walk_of(result)), position));
     return result;
@@ -123,13 +129,14 @@ auto remat(F f) {
 /// each tensor of the arguments, as any tree that lists them in order. What `forward` captures gets no gradient.
 template <class Forward, class Backward>
 auto custom_gradient(Forward forward, Backward backward) {
-  return [forward = std::move(forward), backward = std::move(backward)](const auto&... args) {
+  return [forward = detail::Held<Forward>{std::move(forward)},
+          backward = detail::Held<Backward>{std::move(backward)}](const auto&... args) {
     using detail::AnyTensors;
     const std::tuple arguments(args...);
-    const auto result = forward(args...);
+    const auto result = forward.f(args...);
     const auto pull = [=](const AnyTensors& gradients, const AnyTensors& outputs, const AnyTensors& inputs) {
       const auto call = [&](const auto&... each) {
-        return backward(detail::with_tensors(result, gradients), detail::with_tensors(result, outputs), each...);
+        return backward.f(detail::with_tensors(result, gradients), detail::with_tensors(result, outputs), each...);
       };
       const auto found = std::apply(call, detail::with_tensors(arguments, inputs));
       return detail::tensors_of(detail::walk_of(found));

@@ -41,23 +41,23 @@ Differentiated run_pipeline(const Pipeline& pipeline, const AnyTensors& paramete
 
 template <class Stage, class Loss>
 auto pipeline_function(Pipeline pipeline, Stage stage, Loss loss) {
-  return
-      [pipeline = std::move(pipeline), stage = std::move(stage), loss = std::move(loss)]<class Parameters, class Batch>(
-          const Parameters& parameters, std::vector<Batch> batches) {
-        using MeanLoss = ResultOf<Loss, Parameters, Batch>;
-        static_assert(std::is_base_of_v<AnyTensor, MeanLoss>, "The loss function must return one tensor.");
-        const auto run_stage = [&](int index, int microbatch, std::span<const AnyTensor> weights,
-                                   std::span<const AnyTensor> inputs) {
-          const Parameters local = with_tensors(parameters, weights);
-          Batch& batch = batches[microbatch];
-          batch = stage(local, index, with_tensors(batch, inputs));
-          return index + 1 < std::ssize(pipeline.stages) ? tensors_of(walk_of(batch)) : AnyTensors{loss(local, batch)};
-        };
-        std::vector<AnyTensors> inputs;
-        for (const Batch& batch : batches) inputs.push_back(tensors_of(walk_of(batch)));
-        const Differentiated found = run_pipeline(pipeline, tensors_of(walk_of(parameters)), inputs, run_stage);
-        return std::pair(MeanLoss(found.outputs[0]), with_tensors(parameters, found.gradients));
-      };
+  return [pipeline = std::move(pipeline), stage = Held<Stage>{std::move(stage)},
+          loss = Held<Loss>{std::move(loss)}]<class Parameters, class Batch>(const Parameters& parameters,
+                                                                             std::vector<Batch> batches) {
+    using MeanLoss = ResultOf<Loss, Parameters, Batch>;
+    static_assert(std::is_base_of_v<AnyTensor, MeanLoss>, "The loss function must return one tensor.");
+    const auto run_stage = [&](int index, int microbatch, std::span<const AnyTensor> weights,
+                               std::span<const AnyTensor> inputs) {
+      const Parameters local = with_tensors(parameters, weights);
+      Batch& batch = batches[microbatch];
+      batch = stage.f(local, index, with_tensors(batch, inputs));
+      return index + 1 < std::ssize(pipeline.stages) ? tensors_of(walk_of(batch)) : AnyTensors{loss.f(local, batch)};
+    };
+    std::vector<AnyTensors> inputs;
+    for (const Batch& batch : batches) inputs.push_back(tensors_of(walk_of(batch)));
+    const Differentiated found = run_pipeline(pipeline, tensors_of(walk_of(parameters)), inputs, run_stage);
+    return std::pair(MeanLoss(found.outputs[0]), with_tensors(parameters, found.gradients));
+  };
 }
 
 }  // namespace detail
