@@ -5,6 +5,7 @@
 #include <dtensor/core/fingerprint.ipp>
 #include <dtensor/core/format.ipp>
 #include <dtensor/core/host_tensor.ipp>
+#include <dtensor/core/scalar.ipp>
 #include <dtensor/core/shape.ipp>
 #include <dtensor/function/explain.ipp>
 #include <dtensor/function/grad.ipp>
@@ -15,6 +16,7 @@
 #include <dtensor/graph/entries.ipp>
 #include <dtensor/graph/gradient.ipp>
 #include <dtensor/graph/graph.ipp>
+#include <dtensor/graph/kernel.ipp>
 #include <dtensor/graph/primitives/attention.ipp>
 #include <dtensor/graph/primitives/convolution.ipp>
 #include <dtensor/graph/primitives/creation.ipp>
@@ -42,6 +44,7 @@
 #include <dtensor/passes/planner.ipp>
 #include <dtensor/passes/rendezvous.ipp>
 #include <dtensor/passes/sparse_steps.ipp>
+#include <dtensor/runtime/backend.ipp>
 #include <dtensor/runtime/batch.ipp>
 #include <dtensor/runtime/engine.ipp>
 #include <dtensor/runtime/report.ipp>

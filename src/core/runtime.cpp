@@ -1,3 +1,5 @@
+#include <dtensor/graph/kernel.ipp>
+#include <dtensor/runtime/backend.ipp>
 #include <dtensor/runtime/engine.ipp>
 #include <dtensor/tensor/apply.ipp>
 #include <dtensor/tensor/data.ipp>

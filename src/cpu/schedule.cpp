@@ -1,5 +1,6 @@
 #include "cpu/schedule.hpp"
 
+#include <dtensor/runtime/observer.hpp>
 #include <unordered_map>
 
 namespace dtensor::cpu {

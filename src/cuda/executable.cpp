@@ -1,5 +1,6 @@
 #include "cuda/executable.hpp"
 
+#include <dtensor/runtime/observer.hpp>
 #include <utility>
 
 namespace dtensor::cuda {

@@ -1,6 +1,7 @@
 #include "mpi/runner.hpp"
 
 #include <array>
+#include <dtensor/runtime/observer.hpp>
 
 namespace dtensor::mpi {
 namespace {

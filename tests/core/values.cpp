@@ -115,6 +115,17 @@ TEST_CASE("braces mean what they look like in shapes and axes", "[shape]") {
   CHECK_THROWS_WITH(dt::Axes{3}.resolve(3), mentions("axis 3") && mentions("-3 to 2"));
 }
 
+TEST_CASE("shapes and boxes are indexed by axis", "[shape]") {
+  dt::Shape shape{2, 3, 4};
+  shape[-3] = 5;
+  CHECK(shape == dt::Shape{5, 3, 4});
+  CHECK(std::as_const(shape)[-1] == 4);
+  CHECK(dt::Box::whole(shape)[-2] == dt::Interval{0, 3});
+  CHECK_THROWS_WITH(shape[3], mentions("axis 3"));
+  CHECK_THROWS_WITH(shape[-4], mentions("axis -4"));
+  CHECK_THROWS_AS(dt::Box{}[0], dt::Error);
+}
+
 TEST_CASE("a shape survives growing past its inline room", "[shape]") {
   const std::vector<int> sizes{1, 2, 3, 4, 5, 6, 7, 8, 9};
   dt::Shape original(sizes);
@@ -137,6 +148,8 @@ TEST_CASE("boxes intersect and contain as sets of indices do", "[box]") {
 TEST_CASE("a host tensor holds, converts and prints its values", "[host]") {
   const dt::HostTensor host({2, 2}, std::vector<float>{1.5F, -2, 0, 4});
   CHECK(host.dtype() == DType::f32);
+  CHECK(dt::HostTensor({2, 2}, {1.5F, -2.0F, 0.0F, 4.0F}) == host);
+  CHECK(dt::HostTensor({2}, {7, 8}) == tensor_of({2}, {7, 8}, DType::i32));
   CHECK(to_string(host) == "f32[2,2] {1.5, -2, 0, 4}");
   CHECK(host.astype(DType::i32) == dt::HostTensor({2, 2}, std::vector<int>{1, -2, 0, 4}));
   CHECK(host.astype(DType::boolean) == dt::HostTensor({2, 2}, std::vector<bool>{true, true, false, true}));

@@ -249,7 +249,7 @@ TEST_CASE("an index out of range fails the call and names the range", "[map]") {
                               {3}};
   const View out = arrays.dense(DType::i64, {5});
   CHECK_THROWS_WITH(arrays.run(cpu, Map{expression}, {ids}, {out}, std::vector<Scalar>{12}),
-                    mentions("test on device 0: index 12 is outside [-4, 12)"));
+                    mentions("test on device 0: 12 is outside [-4, 12)"));
   check_map(cpu, arrays, expression, {ids}, {out}, 0, {13});
 }
 

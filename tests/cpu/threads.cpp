@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <atomic>
+#include <dtensor/runtime/observer.hpp>
 #include <filesystem>
 #include <fstream>
 #include <future>

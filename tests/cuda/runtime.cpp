@@ -1,6 +1,7 @@
 // What Cuda does beside computing: the contract, graphs, memory, faults and copies.
 #include <dtensor/interop/dlpack.hpp>
 #include <dtensor/runtime/engine.hpp>
+#include <dtensor/runtime/observer.hpp>
 
 #include "cuda/fixture.hpp"
 
@@ -118,7 +119,7 @@ TEST_CASE("a fault names its op and device when it is awaited, and writes nothin
   cache.assign_slice(dt::broadcast(gpus, tensor_of({2}, {7, 7}), mesh), position, 0);
   const std::string message = message_of([&] { gpus.synchronize(); });
   CAPTURE(message);
-  CHECK(message.starts_with("assign_slice on device 2: index 3 is outside [0, 3)"));
+  CHECK(message.starts_with("assign_slice on device 2: 3 is outside [0, 3)"));
   CHECK(dt::to_host(cache.read()) == counting({4}));
 }
 

@@ -9,9 +9,6 @@ using Tensors = std::vector<Tensor>;
 using Variable = dt::ResourceWithLayout<dt::Cpu>;
 using Numbers = std::vector<double>;
 
-DTENSOR_TEST_PRINTS(dt::ArgumentSpec);
-DTENSOR_TEST_PRINTS(dt::MemoryOrder);
-
 inline Numbers numbers(const Tensor& x) {
   const auto values = dt::to_host(x).astype(dt::DType::f64).values<double>();
   return {values.begin(), values.end()};

@@ -1,4 +1,6 @@
 // Elementwise, shape, reduction and creation ops, against known values and plain loops.
+#include <sstream>
+
 #include "ops/fixture.hpp"
 
 TEST_CASE_METHOD(Grid, "the design's spellings of ops work as written", "[spelling]") {
@@ -27,6 +29,30 @@ TEST_CASE_METHOD(Grid, "the design's spellings of ops work as written", "[spelli
   CHECK(dt::reshape(dt::slice_axis(x, 0, 0, 0), {0}).shape() == Shape{0});
   CHECK(dt::to_host(dt::flip(x, {})) == host);
   check_values(dt::argmax(x, {0}), {1, 1, 1}, DType::i64);
+}
+
+TEST_CASE_METHOD(Grid, "options are never taken for axes", "[spelling]") {
+  const Tensor x = place(counting({2, 3}));
+  const auto compiles = []<class T>(const T& any) {
+    return requires { dt::var(any, {.ddof = 1}); } || requires { dt::norm(any, {.ord = 1L}); } ||
+           requires { dt::sum(any, {.keepdims = true}); } || requires { dt::sum(any, true); };
+  };
+  CHECK_FALSE(compiles(x));
+  check_values(dt::var(x, dt::all_axes, {.ddof = 1}), {3.5});
+}
+
+TEST_CASE_METHOD(Grid, "streams print what fmt prints", "[spelling]") {
+  const Tensor x = place(counting({2, 3}), "x,-");
+  std::ostringstream out;
+  out << x << x.shape() << x.dtype() << x.layout() << dt::to_host(x) << cpu << 1.5;
+  CHECK(out.str() == fmt::format("{}[2,3]f32x,-{}{}1.5", x, dt::to_host(x), cpu));
+}
+
+TEST_CASE_METHOD(Grid, "swapaxes exchanges two axes under every layout", "[shape]") {
+  const auto swapped = [](const Tensor& x) { return dt::swapaxes(x, -1, 0); };
+  const auto value_at = [](const Shape& at) { return static_cast<double>(at[2] * 12 + at[1] * 4 + at[0]); };
+  check_every_layout(counting({2, 3, 4}), swapped, tabulate({4, 3, 2}, value_at));
+  CHECK_THROWS_WITH(dt::swapaxes(draw({2, 3}), 0, 2), mentions("swapaxes") && mentions("axis 2"));
 }
 
 TEST_CASE_METHOD(Grid, "rounding and classifying follow NumPy", "[elementwise]") {

@@ -176,6 +176,47 @@ TEST_CASE_METHOD(Grid, "attention at an offset continues causal attention, with 
   CHECK(error_code_of([&] { dt::to_host(dt::attention(q, k, v, {.query_offset = -1})); }) == ErrorCode::out_of_range);
 }
 
+TEST_CASE_METHOD(Grid, "a query that sees no key gives zeros, and adds nothing to the gradients", "[nn]") {
+  const std::int64_t length = GENERATE(3, 40);
+  const std::string layout = GENERATE("-,x,-,-", "-,-,(x,y),-");
+  const DType mask_dtype = GENERATE(DType::boolean, DType::f32);
+  // Position 0 is padding, so query 0 is blind, and the rest attend as if it were not there.
+  const auto kept = [&](const Shape& at) {
+    return mask_dtype == DType::boolean ? (at[0] > 0) * 1.0 : at[0] > 0 ? 0 : -infinity;
+  };
+  const Tensor mask = place(tabulate({length}, kept, mask_dtype));
+  const auto padded = [&](const Tensors& x) { return dt::attention(x[0], x[1], x[2], mask, {.causal = true}); };
+  const auto cut = [&](const Tensors& x) {
+    const auto rest = [&](int i) { return dt::slice_axis(x[i], 2, 1, length); };
+    return dt::pad(dt::attention(rest(0), rest(1), rest(2), {.causal = true}), {{0, 0}, {0, 0}, {1, 0}, {0, 0}});
+  };
+  const Shape shape{1, 2, length, 4};
+  const Tensors inputs{draw(shape), draw(shape, layout), draw(shape, layout)};
+  CHECK_CLOSE(dt::to_host(padded(inputs)), dt::to_host(cut(inputs)));
+  const Tensors got = dt::grad([&](const Tensors& x) { return dt::sum(dt::sin(padded(x))); })(inputs);
+  const Tensors want = dt::grad([&](const Tensors& x) { return dt::sum(dt::sin(cut(x))); })(inputs);
+  for (int i = 0; i < 3; ++i) CHECK_CLOSE(dt::to_host(got[i]), dt::to_host(want[i]));
+}
+
+TEST_CASE_METHOD(Grid, "options may stand in the place of an axis that has a default", "[nn][sort]") {
+  const Tensor x = draw({3, 4}, "x,y");
+  const Tensor w = draw({4});
+  const Tensor labels = vector({0, 3, 1}, DType::i64);
+  const std::pair<Tensor, Tensor> pairs[] = {
+      {dt::layer_norm(x, w, w, {.eps = 0.5}), dt::layer_norm(x, w, w, -1, {.eps = 0.5})},
+      {dt::layer_norm(x, w, {.eps = 0.5}), dt::layer_norm(x, w, {1}, {.eps = 0.5})},
+      {dt::layer_norm(x, {.eps = 0.5}), dt::layer_norm(x, -1, {.eps = 0.5})},
+      {dt::layer_norm(x, w, w, {1}), dt::layer_norm(x, w, w)},
+      {dt::rms_norm(x, w, {.eps = 0.5}), dt::rms_norm(x, w, -1, {.eps = 0.5})},
+      {dt::rms_norm(x, {.eps = 0.5}), dt::rms_norm(x, -1, {.eps = 0.5})},
+      {dt::cross_entropy(x, labels, {.ignore_index = 0}), dt::cross_entropy(x, labels, 1, {.ignore_index = 0})},
+      {dt::rotary_embedding(x, {.offset = 2}), dt::rotary_embedding(x, 0, {.offset = 2})},
+      {dt::sort(x, {.descending = true}), dt::sort(x, 1, {.descending = true})},
+      {dt::argsort(x, {.descending = true}), dt::argsort(x, 1, {.descending = true})},
+      {dt::top_k(x, 2, {.largest = false}).values, dt::top_k(x, 2, 1, {.largest = false}).values}};
+  for (const auto& [brief, full] : pairs) CHECK(dt::to_host(brief) == dt::to_host(full));
+}
+
 TEST_CASE_METHOD(Grid, "attention refuses shapes and masks that do not fit", "[nn]") {
   const Tensor q = draw({1, 3, 2, 4});
   CHECK_THROWS_WITH(dt::attention(q, draw({1, 2, 2, 4}), draw({1, 2, 2, 4})), mentions("multiple"));

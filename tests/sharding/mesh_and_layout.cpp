@@ -29,6 +29,18 @@ TEST_CASE("meshes and layouts parse text as people type it", "[mesh][layout]") {
   CHECK(Layout(mesh, "").partial({"model", "data"}) == Layout(mesh, ";partial=data,model"));
 }
 
+TEST_CASE("a layout's entries may be a braced list", "[layout]") {
+  const Mesh mesh("x=2,y=2,z=2");
+  const std::string name = "y";
+  CHECK(Layout(mesh, {}) == Layout(mesh, ""));
+  CHECK(Layout(mesh, {"x"}) == Layout(mesh, "x"));
+  CHECK(Layout(mesh, {"x", "y"}) == Layout(mesh, "x,y"));
+  CHECK(Layout(mesh, {{"x", "y"}}) == Layout(mesh, "(x,y)"));
+  CHECK(Layout(mesh, {"-", {"z", name}, {}, {"x"}}) == Layout(mesh, "-,(z,y),-,x"));
+  CHECK(Layout(mesh, {name, "-"}, {"x", "z"}) == Layout(mesh, "y,-;partial=x,z"));
+  CHECK_THROWS_AS(Layout(mesh, {{"x", "-"}}), dt::Error);
+}
+
 TEST_CASE("a bad mesh is refused with the value at fault", "[mesh]") {
   const auto [text, fault] = GENERATE(table<std::string, std::string>({{"x", "no size"},
                                                                        {"x=2,", "no size"},

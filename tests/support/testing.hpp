@@ -24,5 +24,3 @@ dt::ErrorCode error_code_of(const Call& call) {
   }
   throw std::logic_error("the call threw no Error");
 }
-
-DTENSOR_TEST_PRINTS(dt::ErrorCode);

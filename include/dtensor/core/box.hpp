@@ -19,15 +19,14 @@ constexpr Interval intersect(Interval a, Interval b) {
   return {start, std::max(start, std::min(a.stop, b.stop))};
 }
 
-/// An interval for each dimension. A range of `Interval`.
-class Box : public detail::SmallVector<Interval, 4> {
+/// An interval for each dimension. A range of `Interval`, which is indexed as a `Shape` is.
+class Box : public detail::PerDimension<Interval, 4> {
  public:
   Box() = default;
-  Box(std::initializer_list<Interval> intervals) : SmallVector(intervals) {}
+  Box(std::initializer_list<Interval> intervals) : PerDimension(intervals) {}
   /// Every index of `shape`.
   static Box whole(const Shape& shape);
 
-  [[nodiscard]] int rank() const { return static_cast<int>(size()); }
   /// The first index.
   [[nodiscard]] Shape origin() const;
   [[nodiscard]] Shape shape() const;

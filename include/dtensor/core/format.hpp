@@ -1,8 +1,9 @@
-// Gives a type an fmt formatter through its `to_string`.
+// Lets fmt and streams print a type through its `to_string`.
 #pragma once
 #include <fmt/format.h>
 
 #include <dtensor/core/config.hpp>
+#include <iosfwd>
 #include <string>
 #include <string_view>
 
@@ -46,9 +47,32 @@ std::string join(const Range& range, std::string_view separator = ",") {
   return text;
 }
 
+template <class T>
+inline constexpr bool is_printable = false;
+
 }  // namespace dtensor::detail
 
+namespace dtensor {
+
+/// Writes what `fmt::format("{}", value)` gives.
+template <class Traits, class T>
+  requires detail::is_printable<T>
+std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out, const T& value) {
+  return out << fmt::format("{}", value);
+}
+
+}  // namespace dtensor
+
 /// Use at global scope, after declaring `to_string(Type)` in the type's namespace.
-#define DTENSOR_FORMATTER(Type) \
-  template <>                   \
+#define DTENSOR_FORMATTER(Type)                                     \
+  template <>                                                       \
+  inline constexpr bool dtensor::detail::is_printable<Type> = true; \
+  template <>                                                       \
   struct fmt::formatter<Type> : dtensor::detail::TextFormatter {}
+
+/// The same for a template over a backend.
+#define DTENSOR_FORMATTER_FOR_EACH(Template)                               \
+  template <dtensor::Backend B>                                            \
+  inline constexpr bool dtensor::detail::is_printable<Template<B>> = true; \
+  template <dtensor::Backend B>                                            \
+  struct fmt::formatter<Template<B>> : dtensor::detail::TextFormatter {}

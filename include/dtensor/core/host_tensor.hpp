@@ -48,6 +48,8 @@ class HostTensor {
       *this = from_bytes(shape, dtype_of<T>, std::as_bytes(std::span(*owner)), owner);
     }
   }
+  template <Element T>
+  HostTensor(const Shape& shape, std::initializer_list<T> values) : HostTensor(shape, std::vector<T>(values)) {}
 
   /// Refers to a contiguous range without copying it. The range must outlive this tensor and its copies.
   template <class Range>

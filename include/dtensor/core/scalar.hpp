@@ -91,10 +91,7 @@ class Scalar {
   DType dtype_ = DType::i64;
 };
 
-inline std::string to_string(const Scalar& value) {
-  if (value.dtype() == DType::boolean) return value.as<bool>() ? "true" : "false";
-  return value.dtype() == DType::f64 ? fmt::format("{}", value.as<double>()) : fmt::format("{}", value.bits());
-}
+std::string to_string(const Scalar& value);
 
 }  // namespace dtensor
 

@@ -20,13 +20,35 @@ concept IntegerRange = requires(const R& range) {
 template <class T>
 concept KnownIntegers = requires(const T& tensor) { known_integers(tensor); };
 
+/// `axis` counted from 0. Throws Error unless -rank <= axis < rank.
+int resolve_axis(std::int64_t axis, int rank);
+
+/// An entry for each dimension, which is indexed by axis.
+template <class T, std::size_t InlineCount>
+class PerDimension : public SmallVector<T, InlineCount> {
+ public:
+  using SmallVector<T, InlineCount>::SmallVector;
+
+  [[nodiscard]] int rank() const { return static_cast<int>(this->size()); }
+  T& operator[](std::ptrdiff_t axis) { return this->data()[checked(axis)]; }
+  const T& operator[](std::ptrdiff_t axis) const { return this->data()[checked(axis)]; }
+
+ private:
+  [[nodiscard]] std::ptrdiff_t checked(std::ptrdiff_t axis) const {
+    if (static_cast<std::size_t>(axis) < this->size()) [[likely]]
+      return axis;
+    return resolve_axis(axis, rank());
+  }
+};
+
 }  // namespace detail
 
-/// One integer for each dimension: sizes, but also strides, an index or a permutation. A range of int64_t.
-class Shape : public detail::SmallVector<std::int64_t> {
+/// One integer for each dimension: sizes, but also strides, an index or a permutation. A range of int64_t, in which
+/// `shape[-1]` is the last, and an index out of range throws Error.
+class Shape : public detail::PerDimension<std::int64_t, 6> {
  public:
   Shape() = default;
-  Shape(std::initializer_list<std::int64_t> sizes) : SmallVector(sizes) {}
+  Shape(std::initializer_list<std::int64_t> sizes) : PerDimension(sizes) {}
   template <detail::IntegerRange Range>
   Shape(const Range& sizes) {
     append(sizes);
@@ -40,7 +62,6 @@ class Shape : public detail::SmallVector<std::int64_t> {
     return shape;
   }
 
-  [[nodiscard]] int rank() const { return static_cast<int>(size()); }
   /// The product of the sizes.
   [[nodiscard]] std::int64_t elements() const {
     std::uint64_t count = 1;
@@ -65,7 +86,11 @@ class Axes {
   Axes(AllAxes /*all*/) : all_(true) {}
   Axes(std::initializer_list<std::int64_t> axes) : listed_(axes) {}
   template <std::integral T>
+    requires(!std::is_same_v<T, bool>)
   Axes(T axis) : listed_{static_cast<std::int64_t>(axis)} {}
+  // GCC 12 reads `{.ddof = 1}` as a call with the argument 1. It prefers these, which makes that an error.
+  explicit Axes(int axis) : listed_{axis} {}
+  explicit Axes(std::int64_t axis) : listed_{axis} {}
   template <class T>
     requires detail::IntegerRange<T> || detail::KnownIntegers<T>
   Axes(const T& axes) : listed_(axes) {}
@@ -85,9 +110,6 @@ class Axes {
 std::string to_string(const Axes& axes);
 
 namespace detail {
-
-/// `axis` counted from 0. Throws Error unless -rank <= axis < rank.
-int resolve_axis(std::int64_t axis, int rank);
 
 /// The bytes of a tensor. Throws Error for a negative size, a rank past `max_rank`, or sizes that overflow.
 std::int64_t checked_bytes(const Shape& shape, DType dtype);

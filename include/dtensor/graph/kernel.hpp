@@ -107,7 +107,8 @@ struct NormalizeGradient {
 /// keeps what is true; a float of any dtype is added), then if `offset` a rank-0 i64.
 /// Outputs: softmax(scale q kᵀ + mask) v as [b, h, queries, e], and the scores' logsumexp [b, h, queries] in f32 or
 /// f64. Head i reads head (i + q's origin) / group - k's origin. If `causal`, query i sees keys up to i + q's origin +
-/// offset, and no later key or value is read.
+/// offset, and no later key or value is read. A query whose scores are all -inf gives zeros, and the logsumexp +inf,
+/// below which every weight is 0.
 struct Attention {
   double scale = 1;
   std::int64_t group = 1;
@@ -149,9 +150,6 @@ using Kernel = std::variant<Move, Map, Reduce, Scan, Contract, Gather, Scatter, 
                             NormalizeGradient, Attention, AttentionGradient, Convolution, HostCall, SparseContract>;
 
 /// Whether a backend may decline `kernel`.
-inline bool is_optional(const Kernel& kernel) {
-  if (const auto* contract = std::get_if<Contract>(&kernel)) return contract->epilogue.has_value();
-  return kernel.index() > Kernel(Sort{}).index();
-}
+bool is_optional(const Kernel& kernel);
 
 }  // namespace dtensor::backend

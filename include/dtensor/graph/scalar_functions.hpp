@@ -157,10 +157,10 @@ T apply(ScalarOp op, T a, T b = {}) {
 
 inline std::int64_t check_range(std::int64_t index, std::int64_t start, std::int64_t stop) {
   if (index >= start && index < stop) return index;
-  throw Error(
-      ErrorCode::out_of_range,
-      "index {} is outside [{}, {}). Keep an index within its dimension, and a number within the tensor's dtype.",
-      index, start, stop);
+  throw Error(ErrorCode::out_of_range,
+              "{} is outside [{}, {}). Keep an index within its dimension, a stack between empty and full, and a "
+              "number within the tensor's dtype.",
+              index, start, stop);
 }
 
 }  // namespace scalar

@@ -18,7 +18,28 @@ TensorWithLayout<B> log_softmax(const TensorWithLayout<B>& x, int axis = -1, det
   return detail::apply<TensorWithLayout<B>>({"log_softmax", site}, detail::build::log_softmax, x, axis);
 }
 
+namespace detail {
+
+/// As the first member of options, it keeps a list of axes such as `{-1}` from being taken for them.
+struct ByName {
+  ByName() = default;
+};
+
+/// Axes for which not even GCC 12 takes `{.eps = 0.5}`.
+struct NormalizedAxes {
+  NormalizedAxes(std::initializer_list<std::int64_t> listed) : axes(listed) {}
+  template <std::convertible_to<Axes> T>
+  NormalizedAxes(const T& given) {
+    axes = given;
+  }
+
+  Axes axes;
+};
+
+}  // namespace detail
+
 struct NormalizeOptions {
+  [[no_unique_address]] detail::ByName by_name{};
   double eps = 1e-5;
 };
 
@@ -26,35 +47,62 @@ struct NormalizeOptions {
 /// have their shape, and eps is finite and not negative.
 template <Backend B>
 TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
-                               const TensorWithLayout<B>& bias, const Axes& axes = -1,
+                               const TensorWithLayout<B>& bias, const detail::NormalizedAxes& axes = -1,
                                const NormalizeOptions& options = {}, detail::Site site = {}) {
-  return detail::apply<TensorWithLayout<B>>({"layer_norm", site}, detail::build::layer_norm, x, weight, bias, axes,
+  return detail::apply<TensorWithLayout<B>>({"layer_norm", site}, detail::build::layer_norm, x, weight, bias, axes.axes,
                                             options.eps);
 }
 template <Backend B>
-TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight, const Axes& axes = -1,
-                               const NormalizeOptions& options = {}, detail::Site site = {}) {
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
+                               const detail::NormalizedAxes& axes = -1, const NormalizeOptions& options = {},
+                               detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"layer_norm", site}, detail::build::layer_norm, x, weight, detail::absent,
-                                            axes, options.eps);
+                                            axes.axes, options.eps);
 }
 template <Backend B>
-TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const Axes& axes = -1,
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const detail::NormalizedAxes& axes = -1,
                                const NormalizeOptions& options = {}, detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"layer_norm", site}, detail::build::layer_norm, x, detail::absent,
-                                            detail::absent, axes, options.eps);
+                                            detail::absent, axes.axes, options.eps);
+}
+template <Backend B>
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
+                               const TensorWithLayout<B>& bias, const NormalizeOptions& options,
+                               detail::Site site = {}) {
+  return layer_norm(x, weight, bias, -1, options, site);
+}
+template <Backend B>
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
+                               const NormalizeOptions& options, detail::Site site = {}) {
+  return layer_norm(x, weight, -1, options, site);
+}
+template <Backend B>
+TensorWithLayout<B> layer_norm(const TensorWithLayout<B>& x, const NormalizeOptions& options, detail::Site site = {}) {
+  return layer_norm(x, -1, options, site);
 }
 
 /// x / sqrt(mean(x²) + eps) * weight, with `axes` and weight as for `layer_norm`.
 template <Backend B>
-TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight, const Axes& axes = -1,
-                             const NormalizeOptions& options = {}, detail::Site site = {}) {
-  return detail::apply<TensorWithLayout<B>>({"rms_norm", site}, detail::build::rms_norm, x, weight, axes, options.eps);
+TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
+                             const detail::NormalizedAxes& axes = -1, const NormalizeOptions& options = {},
+                             detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"rms_norm", site}, detail::build::rms_norm, x, weight, axes.axes,
+                                            options.eps);
 }
 template <Backend B>
-TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const Axes& axes = -1, const NormalizeOptions& options = {},
-                             detail::Site site = {}) {
-  return detail::apply<TensorWithLayout<B>>({"rms_norm", site}, detail::build::rms_norm, x, detail::absent, axes,
+TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const detail::NormalizedAxes& axes = -1,
+                             const NormalizeOptions& options = {}, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"rms_norm", site}, detail::build::rms_norm, x, detail::absent, axes.axes,
                                             options.eps);
+}
+template <Backend B>
+TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const TensorWithLayout<B>& weight,
+                             const NormalizeOptions& options, detail::Site site = {}) {
+  return rms_norm(x, weight, -1, options, site);
+}
+template <Backend B>
+TensorWithLayout<B> rms_norm(const TensorWithLayout<B>& x, const NormalizeOptions& options, detail::Site site = {}) {
+  return rms_norm(x, -1, options, site);
 }
 
 struct CrossEntropyOptions {
@@ -72,9 +120,14 @@ TensorWithLayout<B> cross_entropy(const TensorWithLayout<B>& logits, const Tenso
   return detail::apply<TensorWithLayout<B>>({"cross_entropy", site}, detail::build::cross_entropy, logits, labels, axis,
                                             options.reduction, options.ignore_index);
 }
+template <Backend B>
+TensorWithLayout<B> cross_entropy(const TensorWithLayout<B>& logits, const TensorWithLayout<B>& labels,
+                                  const CrossEntropyOptions& options, detail::Site site = {}) {
+  return cross_entropy(logits, labels, -1, options, site);
+}
 
 struct AttentionOptions {
-  /// Query i sees keys 0 to i.
+  /// Query i sees keys 0 to i, however many there are of each.
   bool causal = false;
   /// By default 1 / sqrt(depth of q).
   std::optional<double> scale{};
@@ -92,7 +145,8 @@ inline std::optional<Operand> query_offset_of(const AttentionOptions& options) {
 
 /// softmax(scale * q kᵀ + mask) v, on [batch, heads, length, depth]. With g times as many heads in q, head h uses head
 /// h / g of k and v. The mask broadcasts to [batch, heads, queries, keys]; a bool one keeps what is true, and a
-/// float one is added. Throws Error for other shapes, an integer mask, or no keys.
+/// float one is added. A query that sees no key gives zeros. Throws Error for other shapes, an integer mask, or no
+/// keys.
 template <Backend B>
 TensorWithLayout<B> attention(const TensorWithLayout<B>& q, const TensorWithLayout<B>& k, const TensorWithLayout<B>& v,
                               const TensorWithLayout<B>& mask, const AttentionOptions& options = {},
@@ -122,6 +176,11 @@ TensorWithLayout<B> rotary_embedding(const TensorWithLayout<B>& x, int axis = -2
                                      detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"rotary_embedding", site}, detail::build::rotary_embedding, x,
                                             operand_of(options.offset), axis, options.base, options.interleaved);
+}
+template <Backend B>
+TensorWithLayout<B> rotary_embedding(const TensorWithLayout<B>& x, const RotaryOptions& options,
+                                     detail::Site site = {}) {
+  return rotary_embedding(x, -2, options, site);
 }
 
 }  // namespace dtensor

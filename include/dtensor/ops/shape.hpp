@@ -41,6 +41,17 @@ TensorWithLayout<B> transpose(const TensorWithLayout<B>& x, const Axes& perm = a
   return detail::apply<TensorWithLayout<B>>({"transpose", site}, build, x, perm);
 }
 
+/// `x` with two axes exchanged.
+template <Backend B>
+TensorWithLayout<B> swapaxes(const TensorWithLayout<B>& x, int first, int second, detail::Site site = {}) {
+  const auto build = [](detail::Value value, int a, int b) {
+    Shape perm = detail::iota_shape(value.rank());
+    std::swap(perm[a], perm[b]);
+    return detail::build::transpose(value, perm);
+  };
+  return detail::apply<TensorWithLayout<B>>({"swapaxes", site}, build, x, first, second);
+}
+
 /// Repeats `x` along missing dimensions and those of size 1. Throws Error if another would have to change.
 template <Backend B>
 TensorWithLayout<B> broadcast_to(const TensorWithLayout<B>& x, const Shape& shape, detail::Site site = {}) {

@@ -35,12 +35,20 @@ TopK<B> top_k(const TensorWithLayout<B>& x, std::int64_t k, int axis = -1, const
                                                                        axis, options.largest);
   return {results[0], results[1]};
 }
+template <Backend B>
+TopK<B> top_k(const TensorWithLayout<B>& x, std::int64_t k, const TopKOptions& options, detail::Site site = {}) {
+  return top_k(x, k, -1, options, site);
+}
 
 /// The values along `axis` in rising order. Each row is sorted on one device, so one must have room for it.
 template <Backend B>
 TensorWithLayout<B> sort(const TensorWithLayout<B>& x, int axis = -1, const SortOptions& options = {},
                          detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"sort", site}, detail::build::sort, x, axis, options.descending);
+}
+template <Backend B>
+TensorWithLayout<B> sort(const TensorWithLayout<B>& x, const SortOptions& options, detail::Site site = {}) {
+  return sort(x, -1, options, site);
 }
 
 /// The i64 positions from which `sort` takes its values.
@@ -49,8 +57,11 @@ TensorWithLayout<B> argsort(const TensorWithLayout<B>& x, int axis = -1, const S
                             detail::Site site = {}) {
   return detail::apply<TensorWithLayout<B>>({"argsort", site}, detail::build::argsort, x, axis, options.descending);
 }
+template <Backend B>
+TensorWithLayout<B> argsort(const TensorWithLayout<B>& x, const SortOptions& options, detail::Site site = {}) {
+  return argsort(x, -1, options, site);
+}
 
 }  // namespace dtensor
 
-template <dtensor::Backend B>
-struct fmt::formatter<dtensor::TopK<B>> : dtensor::detail::TextFormatter {};
+DTENSOR_FORMATTER_FOR_EACH(dtensor::TopK);

@@ -18,7 +18,8 @@ inline void refuse_unrequested(const Plan& plan, const PlanStep& step) {
   const Tiling& to = plan.values[step.outputs[0]].tiling;
   throw Error(ErrorCode::failed_precondition,
               "{} at {}:{} would move {} bytes in a strict scope ({} of {}{} from layout [{}] to [{}]). Ask for that "
-              "with relayout, or choose layouts that agree.",
+              "with relayout, or choose layouts that agree. If the op itself reduces over a split axis, call it under "
+              "StrictScope(false).",
               step.origin.op, step.origin.site.file, step.origin.site.line, step.bytes,
               Transfer(from.tiling, to).collective().pattern, from.dtype, to.shape, from.tiling.layout(), to.layout());
 }

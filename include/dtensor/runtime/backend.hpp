@@ -1,6 +1,5 @@
 // What a runtime needs from a kind of device.
 #pragma once
-#include <chrono>
 #include <concepts>
 #include <dtensor/graph/program.hpp>
 #include <dtensor/runtime/options.hpp>
@@ -11,6 +10,7 @@
 namespace dtensor {
 namespace backend {
 
+class Observer;
 class ProcessGroup;
 
 /// Memory on one device.
@@ -24,14 +24,6 @@ struct Buffer {
   std::shared_ptr<void> derived{};
 };
 
-/// Hears when each task ran. It may be called from any thread.
-class Observer {
- public:
-  using Time = std::chrono::steady_clock::time_point;
-  virtual ~Observer() = default;
-  virtual void record(const Step& step, DeviceId device, Time start, Time stop) = 0;
-};
-
 struct Frame;
 
 /// Does one task of a `HostCall`, on buffers that the host can touch.
@@ -42,7 +34,7 @@ struct Frame {
   std::span<Buffer* const> buffers{};
   /// What `parameter` terms read.
   std::span<const Scalar> scalars{};
-  /// Null unless the user is profiling. A backend may ignore it.
+  /// Null unless the user is profiling. A backend may ignore it, or include runtime/observer.hpp and tell it.
   Observer* observer = nullptr;
   /// What `HostCall` kernels call.
   std::span<const HostFunction> host_functions{};
@@ -54,20 +46,7 @@ struct Frame {
 };
 
 /// Call in a catch block. Throws the exception in flight as an Error that names the op and the device.
-[[noreturn]] inline void rethrow_from_task(const Step& step, DeviceId device) {
-  device += step.first_device;
-  try {
-    throw;
-  } catch (const Error& error) {
-    throw Error(error.code(), "{} on device {}: {}", step.op, device, error.what());
-  } catch (const std::bad_alloc&) {
-    throw Error(ErrorCode::out_of_memory, "{} on device {}: out of memory. Use smaller shards.", step.op, device);
-  } catch (const std::exception& error) {
-    throw Error(ErrorCode::device_failure, "{} on device {}: {}", step.op, device, error.what());
-  } catch (...) {
-    throw Error(ErrorCode::device_failure, "{} on device {}: unknown exception", step.op, device);
-  }
-}
+[[noreturn]] void rethrow_from_task(const Step& step, DeviceId device);
 
 }  // namespace backend
 

@@ -82,5 +82,4 @@ class Runtime : public detail::AnyRuntime {
 }  // namespace dtensor
 
 DTENSOR_FORMATTER(dtensor::Stats);
-template <dtensor::Backend B>
-struct fmt::formatter<dtensor::Runtime<B>> : dtensor::detail::TextFormatter {};
+DTENSOR_FORMATTER_FOR_EACH(dtensor::Runtime);

@@ -8,6 +8,21 @@ namespace dtensor {
 /// Names of mesh axes, outermost first.
 using AxisNames = std::vector<std::string>;
 
+namespace detail {
+
+/// The axes of one dimension, as they are written in a braced list.
+struct LayoutEntry {
+  LayoutEntry() = default;
+  LayoutEntry(AxisNames axes) : names(std::move(axes)) {}
+  LayoutEntry(std::initializer_list<std::string> axes) : names(axes) {}
+  template <std::convertible_to<std::string_view> Name>
+  LayoutEntry(const Name& axis) : names{std::string(axis)} {}
+
+  AxisNames names;
+};
+
+}  // namespace detail
+
 /// Splits each tensor dimension over an ordered list of mesh axes, and copies the tensor along the axes left over. A
 /// size n over p devices is cut once into blocks of ceil(n/p), so late blocks may be short or empty. Along a partial
 /// axis each device holds one addend of the value. Immutable and cheap to copy.
@@ -17,7 +32,8 @@ class Layout {
   /// Blank text is rank 0. Throws Error for malformed text, an axis that `mesh` lacks, or one that appears twice.
   Layout(const Mesh& mesh, std::string_view text);
   Layout(const Mesh& mesh, std::vector<AxisNames> dims, AxisNames partial = {});
-  Layout(const Mesh& mesh, std::initializer_list<AxisNames> dims) : Layout(mesh, std::vector<AxisNames>(dims)) {}
+  /// The same entries as a list: `{"x", "-", {"y", "z"}}`. `{}` is a whole dimension too.
+  Layout(const Mesh& mesh, std::initializer_list<detail::LayoutEntry> dims, AxisNames partial = {});
 
   /// Every device holds everything.
   static Layout replicated(const Mesh& mesh, int rank);

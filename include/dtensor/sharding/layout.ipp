@@ -26,6 +26,12 @@ inline Layout parse_layout(const Mesh& mesh, std::string_view text) {
   return {mesh, std::move(dims), parse_axis_names(*partial, text)};
 }
 
+inline std::vector<AxisNames> dims_of(std::initializer_list<LayoutEntry> entries) {
+  std::vector<AxisNames> dims;
+  for (const LayoutEntry& entry : entries) dims.push_back(entry.names == AxisNames{"-"} ? AxisNames{} : entry.names);
+  return dims;
+}
+
 inline void check_layout_rank(std::int64_t rank) {
   if (rank < 0 || rank > max_rank) {
     throw Error(ErrorCode::out_of_range, "Layout: rank {} is outside the limits of 0 to {}.", rank, max_rank);
@@ -46,6 +52,9 @@ DTENSOR_INLINE void require_rank(const Layout& layout, const Shape& shape) {
 }  // namespace detail
 
 DTENSOR_INLINE Layout::Layout(const Mesh& mesh, std::string_view text) : Layout(detail::parse_layout(mesh, text)) {}
+
+DTENSOR_INLINE Layout::Layout(const Mesh& mesh, std::initializer_list<detail::LayoutEntry> dims, AxisNames partial)
+    : Layout(mesh, detail::dims_of(dims), std::move(partial)) {}
 
 DTENSOR_INLINE Layout::Layout(const Mesh& mesh, std::vector<AxisNames> dims, AxisNames partial) {
   detail::check_layout_rank(std::ssize(dims));

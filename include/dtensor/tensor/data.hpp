@@ -69,7 +69,7 @@ TensorWithLayout<B> distribute(const Runtime<B>& runtime, const HostTensor& host
 }
 
 /// Calls `fill(box, span)` for each distinct local shard that is not empty, one at a time. `span` is a `std::span` of
-/// the element type or of `std::byte`, to be filled in row-major order.
+/// the element type or of `std::byte`, to be filled in row-major order. Name its type: `auto` gets bytes.
 template <Backend B, class Fill>
 TensorWithLayout<B> distribute(const Runtime<B>& runtime, const Shape& shape, DType dtype, const Layout& layout,
                                Fill&& fill) {

@@ -112,5 +112,4 @@ class ResourceWithLayout : public detail::AnyVariable {
 
 }  // namespace dtensor
 
-template <dtensor::Backend B>
-struct fmt::formatter<dtensor::ResourceWithLayout<B>> : dtensor::detail::TextFormatter {};
+DTENSOR_FORMATTER_FOR_EACH(dtensor::ResourceWithLayout);

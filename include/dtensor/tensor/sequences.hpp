@@ -88,7 +88,5 @@ class TensorStack {
 
 }  // namespace dtensor
 
-template <dtensor::Backend B>
-struct fmt::formatter<dtensor::TensorArray<B>> : dtensor::detail::TextFormatter {};
-template <dtensor::Backend B>
-struct fmt::formatter<dtensor::TensorStack<B>> : dtensor::detail::TextFormatter {};
+DTENSOR_FORMATTER_FOR_EACH(dtensor::TensorArray);
+DTENSOR_FORMATTER_FOR_EACH(dtensor::TensorStack);

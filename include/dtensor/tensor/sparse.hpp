@@ -135,6 +135,8 @@ std::string debug_string(const SparseTensorWithLayout<B>& x) {
 DTENSOR_FORMATTER(dtensor::HostSparseTensor);
 DTENSOR_FORMATTER(dtensor::LocalSparseShard);
 template <dtensor::Backend B>
+inline constexpr bool dtensor::detail::is_printable<dtensor::SparseTensorWithLayout<B>> = true;
+template <dtensor::Backend B>
 struct fmt::formatter<dtensor::SparseTensorWithLayout<B>> : fmt::formatter<dtensor::TensorWithLayout<B>> {
   template <class Context>
   auto format(const dtensor::SparseTensorWithLayout<B>& x, Context& context) const {

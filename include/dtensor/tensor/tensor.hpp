@@ -25,7 +25,7 @@ class AnyTensor {
   [[nodiscard]] const Shape& shape() const;
   [[nodiscard]] int rank() const { return shape().rank(); }
   /// The size of one dimension; negative ones count from the end.
-  [[nodiscard]] std::int64_t size(int axis) const { return shape()[resolve_axis(axis, rank())]; }
+  [[nodiscard]] std::int64_t size(int axis) const { return shape()[axis]; }
   /// How many leading dimensions a sparse tensor indexes; 0 for a dense one.
   [[nodiscard]] int sparse_rank() const;
   /// While tracing, only arguments and results of `relayout` have a layout yet; others throw Error.
@@ -108,6 +108,8 @@ std::string debug_string(const TensorWithLayout<B>& x) {
 
 }  // namespace dtensor
 
+template <dtensor::Backend B>
+inline constexpr bool dtensor::detail::is_printable<dtensor::TensorWithLayout<B>> = true;
 template <dtensor::Backend B>
 struct fmt::formatter<dtensor::TensorWithLayout<B>> {
   constexpr auto parse(fmt::format_parse_context& context) {

@@ -26,9 +26,7 @@ class AnyEmbeddingTable {
   auto fields() { return std::tie(weights_, slots_, updates_, rule_key_); }
   static constexpr const char* field_names[] = {"weights", "slots", "updates", "rule"};
 
-  friend std::string to_string(const AnyEmbeddingTable& table) {
-    return fmt::format("table {}: {}, trained by {}", table.table_id(), to_string(table.weights_), table.rule_);
-  }
+  friend std::string to_string(const AnyEmbeddingTable& table);
 
  protected:
   AnyEmbeddingTable(const AnyTensor& initial, const UpdateRule& rule, int table_id);
@@ -106,5 +104,4 @@ std::map<int, std::vector<ResourceWithLayout<B>>> variables_by_table(const Tree&
 }  // namespace dtensor
 
 DTENSOR_FORMATTER(dtensor::EmbeddingAttributes);
-template <dtensor::Backend B>
-struct fmt::formatter<dtensor::EmbeddingTable<B>> : dtensor::detail::TextFormatter {};
+DTENSOR_FORMATTER_FOR_EACH(dtensor::EmbeddingTable);

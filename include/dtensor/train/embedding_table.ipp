@@ -40,6 +40,10 @@ DTENSOR_INLINE AnyEmbeddingTable::AnyEmbeddingTable(const AnyTensor& initial, co
   updates_.set_embedding_attributes({table_id, slot_id});
 }
 
+DTENSOR_INLINE std::string to_string(const AnyEmbeddingTable& table) {
+  return fmt::format("table {}: {}, trained by {}", table.table_id(), to_string(table.weights_), table.rule_);
+}
+
 DTENSOR_INLINE int AnyEmbeddingTable::table_id() const { return weights_.embedding_attributes().value().table_id; }
 
 DTENSOR_INLINE bool AnyEmbeddingTable::is_dirty() const {

@@ -40,6 +40,7 @@ class AnyOptimizer {
   /// still alive. `gradients` is a tree with the parameters' paths and shapes. `learning_rate` is a number or a tensor
   /// of rank 0, and a new one builds no plan; in a compiled function make it an argument, since captures are frozen.
   /// Throws Error, and changes nothing, if the gradients do not fit, or for a number that is negative or not finite.
+  /// A tensor, which is what a compiled function makes of a number, is not checked.
   template <class Gradients>
   void update(const Gradients& gradients, Operand learning_rate, Site site = {}) const {
     apply(named_leaves(walk_of(gradients)), learning_rate, site);
@@ -47,9 +48,7 @@ class AnyOptimizer {
 
   [[nodiscard]] const UpdateRule& rule() const { return rule_; }
 
-  friend std::string to_string(const AnyOptimizer& optimizer) {
-    return fmt::format("{} on {} parameters", optimizer.rule_, optimizer.entries_.size());
-  }
+  friend std::string to_string(const AnyOptimizer& optimizer);
 
  protected:
   struct Entry {
@@ -119,5 +118,7 @@ class Optimizer : public detail::AnyOptimizer {
 
 }  // namespace dtensor
 
+template <dtensor::Backend B, class Parameters>
+inline constexpr bool dtensor::detail::is_printable<dtensor::Optimizer<B, Parameters>> = true;
 template <dtensor::Backend B, class Parameters>
 struct fmt::formatter<dtensor::Optimizer<B, Parameters>> : dtensor::detail::TextFormatter {};

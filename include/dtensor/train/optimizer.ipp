@@ -26,6 +26,10 @@ inline Layout split_further(Layout layout, const Shape& shape, const AxisNames& 
   return layout;
 }
 
+DTENSOR_INLINE std::string to_string(const AnyOptimizer& optimizer) {
+  return fmt::format("{} on {} parameters", optimizer.rule_, optimizer.entries_.size());
+}
+
 DTENSOR_INLINE std::vector<AnyOptimizer::Entry> AnyOptimizer::make_entries(TreeWalk parameters, const UpdateRule& rule,
                                                                            const OptimizerOptions& options) {
   require_valid("Optimizer", rule);

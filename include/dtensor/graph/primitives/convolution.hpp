@@ -36,10 +36,8 @@ struct Pads2d {
   friend void hash_into(detail::Hasher& hasher, const Pads2d& pads) { hasher.add(pads.before, pads.after); }
 };
 
-inline std::string to_string(const Size2d& size) { return fmt::format("[{},{}]", size.height, size.width); }
-inline std::string to_string(const Pads2d& pads) {
-  return fmt::format("[[{},{}],[{},{}]]", pads.before.height, pads.after.height, pads.before.width, pads.after.width);
-}
+std::string to_string(const Size2d& size);
+std::string to_string(const Pads2d& pads);
 
 namespace detail {
 

@@ -8,6 +8,16 @@
 #include <dtensor/graph/primitives/shape.hpp>
 #include <dtensor/graph/primitives/sliding.hpp>
 
+namespace dtensor {
+
+DTENSOR_INLINE std::string to_string(const Size2d& size) { return fmt::format("[{},{}]", size.height, size.width); }
+
+DTENSOR_INLINE std::string to_string(const Pads2d& pads) {
+  return fmt::format("[[{},{}],[{},{}]]", pads.before.height, pads.after.height, pads.before.width, pads.after.width);
+}
+
+}  // namespace dtensor
+
 namespace dtensor::detail {
 
 /// One of x, the weights and y from the other two, shaped and ordered as for the Convolution kernel. Each of the three

@@ -197,6 +197,9 @@ DTENSOR_INLINE Value rms_norm(Value x, Value weight, const Axes& axes, double ep
 DTENSOR_INLINE Value cross_entropy(Value logits, Value labels, int axis, LossReduction reduction,
                                    std::int64_t ignore_index) {
   axis = resolve_axis(axis, logits.rank());
+  if (is_float(labels.dtype()) && labels.shape() == logits.shape()) {
+    throw Error("labels must be integer classes. For probabilities, use -sum(labels * log_softmax(logits), -1).");
+  }
   require_integers(labels, "labels");
   Shape examples = logits.shape();
   examples.erase_at(axis);
