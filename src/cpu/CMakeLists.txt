@@ -41,12 +41,12 @@ foreach(isa IN LISTS DTENSOR_CPU_ISAS)
   add_library(${kernels} OBJECT ${kernel_sources})
   set_target_properties(${kernels} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_include_directories(${kernels} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  # Renaming the libraries' namespaces keeps the linker from mixing their builds.
+  # Renaming the library's namespace keeps the linker from mixing its builds.
   target_compile_definitions(${kernels} PRIVATE
-    DTENSOR_ISA=${isa} Eigen=Eigen_${isa} pocketfft=pocketfft_${isa} NDEBUG)
+    DTENSOR_ISA=${isa} pocketfft=pocketfft_${isa} NDEBUG)
   target_compile_options(${kernels} PRIVATE
     ${DTENSOR_KERNEL_OPTIMIZATION} -U_GLIBCXX_ASSERTIONS -ffp-contract=off -fno-math-errno ${flags_${isa}})
-  target_link_libraries(${kernels} PRIVATE dtensor_core Eigen3::Eigen pocketfft::pocketfft)
+  target_link_libraries(${kernels} PRIVATE dtensor_core pocketfft::pocketfft)
   dtensor_strict(${kernels})
   target_sources(dtensor PRIVATE $<TARGET_OBJECTS:${kernels}>)
   string(TOUPPER ${isa} name)

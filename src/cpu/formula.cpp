@@ -25,6 +25,9 @@ constexpr double conversion_cost = 0.04;
 /// With this many instructions, unless most are one chain, memory would lie idle for most of each block.
 constexpr std::size_t long_formula = 8;
 
+/// Rows of this length cost less to take one by one, where they lie, than to copy together.
+Index long_row(const Loops& loops) { return loops.isa == Isa::avx512 ? 128 : 64; }
+
 /// Starts to fetch the block that follows, which is most likely the next.
 [[gnu::always_inline]] inline void fetch_after(const std::byte* block, Index bytes) {
   for (Index at = bytes; at < 2 * bytes; at += 64) __builtin_prefetch(block + at, 0, 2);
@@ -285,12 +288,12 @@ Evaluator::Evaluator(const Formula& formula, std::span<const Scalar> scalars, co
   for (const int value : formula.uniform_) {
     const Formula::Instruction& instruction = formula.instructions_[value];
     std::byte* const slot = slot_of(instruction);
-    values_[value] = {slot, true};
+    values_[value] = {slot, true, 0, true};
     const Index number = instruction.immediate.bits();
     if (instruction.kind == Kind::constant) instruction.immediate.store(instruction.dtype, slot);
     if (instruction.kind == Kind::parameter) scalars[number].store(instruction.dtype, slot);
     if (instruction.kind == Kind::input) std::memcpy(slot, inputs[number].data, size_of(instruction.dtype));
-    if (instruction.kind == Kind::loop) call(instruction, 1, slot);
+    if (instruction.kind == Kind::loop) call(instruction, 1, 1, {slot});
   }
 }
 
@@ -298,24 +301,35 @@ std::byte* Evaluator::slot_of(const Formula::Instruction& instruction) const {
   return scratch_.data() + instruction.slot * formula_.slot_bytes_;
 }
 
-void Evaluator::call_chain(const Formula::Instruction& instruction, Index count, std::byte* out) const {
+void Evaluator::call_chain(const Formula::Instruction& instruction, Index rows, Index columns, const Tile& out) const {
+  bool is_flat = out.is_dense(rows, columns);
   const auto operand = [&](int value) {
-    return value < 0 ? Link::Operand{} : Link::Operand{values_[value].data, values_[value].is_single};
+    if (value < 0) return Link::Operand{};
+    is_flat = is_flat && values_[value].is_flat;
+    return Link::Operand{values_[value].data, values_[value].is_single, values_[value].row_bytes};
   };
   Link links[Link::most];
   int length = 0;
   for (const auto& [op, operands] : instruction.links)
     links[length++] = {op, {operand(operands[0]), operand(operands[1])}};
-  formula_.loops_->chain[instruction.dtype](count, out, links, length);
+  formula_.loops_->chain[instruction.dtype](is_flat ? 1 : rows, is_flat ? rows * columns : columns, out, links, length);
 }
 
-void Evaluator::call(const Formula::Instruction& instruction, Index count, std::byte* out) const {
-  if (instruction.is_chain) return call_chain(instruction, count, out);
-  const auto [a, b, c] = instruction.operands;
+void Evaluator::call(const Formula::Instruction& instruction, Index rows, Index columns, const Tile& out) const {
+  if (instruction.is_chain) return call_chain(instruction, rows, columns, out);
+  static constexpr Place none{nullptr, true, 0, true};
+  const auto operand = [&](int i) { return instruction.operands[i] < 0 ? none : values_[instruction.operands[i]]; };
+  const Place a = operand(0);
+  const Place b = operand(1);
+  const Place c = operand(2);
   const int side = instruction.single_side;
-  const bool takes_one = side >= 0 && values_[instruction.operands[side]].is_single;
-  (takes_one ? instruction.loop_to_one[side] : instruction.loop)(
-      count, out, values_[a].data, b < 0 ? nullptr : values_[b].data, c < 0 ? nullptr : values_[c].data);
+  const BlockLoop loop = side >= 0 && operand(side).is_single ? instruction.loop_to_one[side] : instruction.loop;
+  if (a.is_flat && b.is_flat && c.is_flat && out.is_dense(rows, columns))
+    return loop(rows * columns, out.data, a.data, b.data, c.data);
+  const Index out_bytes = out.row_stride * size_of(instruction.dtype);
+  for (Index i = 0; i < rows; ++i)
+    loop(columns, out.data + i * out_bytes, a.data + i * a.row_bytes, b.data + i * b.row_bytes,
+         c.data + i * c.row_bytes);
 }
 
 void Evaluator::spread_uniforms(Index count) {
@@ -353,43 +367,55 @@ void Evaluator::run(Index rows, Index columns, const Tile* inputs, const Tile* o
   }
 }
 
+void Evaluator::take_input(int value, const Tile& tile, Index rows, Index columns) {
+  const Formula::Instruction& instruction = formula_.instructions_[value];
+  const Index size = size_of(instruction.dtype);
+  const bool is_single = tile.column_stride == 0 && !instruction.is_spread;
+  const bool is_flat = is_single ? rows == 1 || tile.row_stride == 0 : tile.is_dense(rows, columns);
+  const bool has_long_rows = (is_single || tile.column_stride == 1) && columns >= long_row(*formula_.loops_);
+  // An input that is also a result could be overwritten before it is stored.
+  if (instruction.is_result || !(is_flat || has_long_rows))
+    return formula_.loops_->copy[instruction.dtype](rows, columns, tile, {values_[value].data, columns, 1});
+  values_[value] = {tile.data, is_single, tile.row_stride * size, is_flat};
+  if (formula_.fetches_ahead_ && is_flat && !is_single) fetch_after(tile.data, rows * columns * size);
+}
+
 void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* outputs, const Ramp* ramps) {
   using Kind = Formula::Instruction::Kind;
   const auto [row, column, rows, columns] = block;
   const std::vector<int>& results = formula_.results_;
+  const auto output_of = [&](std::size_t i) {
+    return outputs[i].from(block.row, block.column, formula_.instructions_[results[i]].dtype);
+  };
+  // The last instruction may write straight to its output, as nothing reads an input after it.
+  std::size_t direct = results.size();
+  Tile last;
   for (const int value : formula_.varying_) {
     const Formula::Instruction& instruction = formula_.instructions_[value];
-    auto& [place, is_single] = values_[value] = {slot_of(instruction), false};
+    last = {slot_of(instruction), columns, 1};
+    values_[value] = {last.data, false, columns * size_of(instruction.dtype), true};
     if (instruction.kind == Kind::input) {
-      const Tile tile = inputs[instruction.immediate.bits()].from(row, column, instruction.dtype);
-      // An input that is also a result could be overwritten before it is stored.
-      is_single = !instruction.is_spread && tile.column_stride == 0 && rows == 1 && !instruction.is_result;
-      if (is_single || (tile.is_dense(rows, columns) && !instruction.is_result)) {
-        place = tile.data;
-        if (formula_.fetches_ahead_) fetch_after(place, rows * columns * size_of(instruction.dtype));
-      } else {
-        formula_.loops_->copy[instruction.dtype](rows, columns, tile, {place, columns, 1});
-      }
+      take_input(value, inputs[instruction.immediate.bits()].from(row, column, instruction.dtype), rows, columns);
     } else if (instruction.kind == Kind::index) {
       const Ramp& ramp = ramps[instruction.immediate.bits()];
       const Index first = ramp.start + row * ramp.row_step + column * ramp.column_step;
-      write_ramp(ramp, first, rows, columns, reinterpret_cast<Index*>(place));
+      write_ramp(ramp, first, rows, columns, reinterpret_cast<Index*>(last.data));
     } else {
-      // The last instruction may write straight to its output, as nothing reads an input after it.
       if (instruction.is_result && value == formula_.varying_.back()) {
-        const Tile& output = outputs[std::ranges::find(results, value) - results.begin()];
-        if (output.is_dense(rows, columns)) place = output.from(row, column, instruction.dtype).data;
+        const std::size_t i = std::ranges::find(results, value) - results.begin();
+        if (outputs[i].is_dense(rows, columns) ||
+            (outputs[i].column_stride == 1 && columns >= long_row(*formula_.loops_)))
+          last = output_of(direct = i);
       }
-      call(instruction, rows * columns, place);
+      call(instruction, rows, columns, last);
     }
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
+    if (i == direct) continue;
     const Formula::Instruction& instruction = formula_.instructions_[results[i]];
-    const Tile output = outputs[i].from(row, column, instruction.dtype);
-    std::byte* value = values_[results[i]].data;
-    if (value == output.data) continue;
-    const Tile computed = instruction.uniform ? Tile{value, 0, 0} : Tile{value, columns, 1};
-    formula_.loops_->copy[instruction.dtype](rows, columns, computed, output);
+    const bool is_last = direct < results.size() && results[i] == results[direct];
+    const Tile held{values_[results[i]].data, instruction.uniform ? 0 : columns, instruction.uniform ? 0 : 1};
+    formula_.loops_->copy[instruction.dtype](rows, columns, is_last ? last : held, output_of(i));
   }
 }
 

@@ -104,16 +104,20 @@ class Evaluator {
   [[nodiscard]] std::byte* slot_of(const Formula::Instruction& instruction) const;
   void spread_uniforms(Index count);
   void run_block(const Block& block, const Tile* inputs, const Tile* outputs, const Ramp* ramps);
-  void call(const Formula::Instruction& instruction, Index count, std::byte* out) const;
-  void call_chain(const Formula::Instruction& instruction, Index count, std::byte* out) const;
+  void take_input(int value, const Tile& tile, Index rows, Index columns);
+  void call(const Formula::Instruction& instruction, Index rows, Index columns, const Tile& out) const;
+  void call_chain(const Formula::Instruction& instruction, Index rows, Index columns, const Tile& out) const;
 
   const Formula& formula_;
   Scratch scratch_;
   /// A value in the current block.
   struct Place {
     std::byte* data;
-    /// Whether the first element stands for all.
+    /// Whether the first element of a row stands for all.
     bool is_single;
+    Index row_bytes;
+    /// Whether a loop can take all the rows as one.
+    bool is_flat;
   };
   Place* values_;
   /// How many copies of each uniform value its slot holds.

@@ -39,8 +39,9 @@ struct Link {
   enum class Op : std::uint8_t { start, add, subtract, subtract_from, multiply };
   struct Operand {
     const std::byte* data;
-    /// Whether the first element stands for all.
+    /// Whether the first element of a row stands for all.
     bool is_single;
+    Index row_bytes;
   };
   static constexpr int most = 16;
 
@@ -48,8 +49,8 @@ struct Link {
   /// The step takes the first, or if there is a second, their rounded product.
   Operand operands[2];
 };
-/// `out` may be an operand.
-using ChainLoop = void (*)(Index count, void* out, const Link* links, int length);
+/// `out`, whose rows are contiguous, may be an operand.
+using ChainLoop = void (*)(Index rows, Index columns, const Tile& out, const Link* links, int length);
 
 /// Loops over one row of `count` > 0 floats.
 struct RowLoops {

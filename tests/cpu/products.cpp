@@ -54,7 +54,7 @@ TEST_CASE("bf16 products go by pairs where there is an instruction for them", "[
   if (std::string_view(DTENSOR_BUILT_ISAS).find("baseline") == std::string_view::npos) return;
   const dt::cpu::Loops& loops = dt::cpu::loops_for(dt::cpu::choose_isa());
   dense::Routines routines = dense::Multiplier(loops).routines();
-  REQUIRE(routines.panel_width == stand_in::panel_width);
+  REQUIRE(routines.vector_bytes == stand_in::vector_bytes);
   routines.multiply_pairs = stand_in::multiply_blocks<PortablePairs>;
 
   // Rows, columns and depth: several blocks of depth, several of columns, ragged edges, and an odd depth.

@@ -187,10 +187,25 @@ inline Shape window_of(Value x, Value weights, int axes, std::string_view leadin
   return std::span(weights.shape()).subspan(2);
 }
 
+/// A window of one tap with no padding makes a plain product, onto which elementwise ops can fuse.
+inline Value mix_channels(Value x, Value weights, const std::vector<Sliding>& sliding, DType dtype) {
+  for (int axis = 2; axis < x.rank(); ++axis)
+    x = build::slice_axis(x, axis, 0, sliding[axis - 2].size, sliding[axis - 2].stride);
+  Labels result = iota_shape(x.rank());
+  result[1] = x.rank();
+  const Value matrix = build::reshape(weights, {weights.shape()[0], weights.shape()[1]});
+  return build::contract({matrix, {x.rank(), 1}}, {x, iota_shape(x.rank())}, result, dtype);
+}
+
 /// A convolution as users shape it: the groups are among the channels, and space may have one axis.
-inline Value convolve_in_groups(Convolve::Role role, Value x, Value weights, Value bias, std::vector<Sliding> sliding,
-                                std::int64_t groups) {
+inline Value convolve_in_groups(Convolve::Role role, Value x, Value weights, std::vector<Sliding> sliding,
+                                std::int64_t groups, DType dtype) {
   const bool forward = role == Convolve::Role::forward;
+  const auto is_pointwise = [](const Sliding& along) {
+    return along.taps == 1 && along.before == 0 && along.after == 0;
+  };
+  if (forward && groups == 1 && is_float(dtype) && std::ranges::all_of(sliding, is_pointwise))
+    return mix_channels(x, weights, sliding, dtype);
   Shape shape{x.shape()[0], forward ? weights.shape()[0] : weights.shape()[1] * groups};
   for (const Sliding& along : sliding) shape.push_back(forward ? along.places : along.size);
   const bool is_line = sliding.size() == 1;
@@ -201,15 +216,17 @@ inline Value convolve_in_groups(Convolve::Role role, Value x, Value weights, Val
     sizes.insert_at(axis, groups);
     return sizes;
   };
+  const Values operands{build::reshape(x, grouped(x.shape(), 1)), build::reshape(weights, grouped(weights.shape(), 0))};
+  return build::reshape(emit_all(Convolve(role, std::move(sliding), {dtype, grouped(shape, 1)}), operands)[0], shape);
+}
+
+inline Value convolve_with_bias(Convolve::Role role, Value x, Value weights, Value bias, std::vector<Sliding> sliding,
+                                std::int64_t groups) {
   // With a bias, the sums of 16-bit floats stay f32 so that they round once.
   const DType dtype = build::common_dtype(bias ? Values{x, weights, bias} : Values{x, weights});
-  const DType summed = bias ? widened(dtype) : dtype;
-  const Value y = emit(Convolve(role, std::move(sliding), {summed, grouped(shape, 1)}),
-                       {build::reshape(build::promote_to(x, dtype), grouped(x.shape(), 1)),
-                        build::reshape(build::promote_to(weights, dtype), grouped(weights.shape(), 0))});
-  if (!bias) return build::reshape(y, shape);
-  return build::astype(build::reshape(y, shape) + build::expand_dims(bias, after_batch(iota_shape(x.rank() - 2))),
-                       dtype);
+  const Value y = convolve_in_groups(role, build::promote_to(x, dtype), build::promote_to(weights, dtype),
+                                     std::move(sliding), groups, bias ? widened(dtype) : dtype);
+  return bias ? build::astype(y + build::expand_dims(bias, after_batch(iota_shape(x.rank() - 2))), dtype) : y;
 }
 
 /// Operand 0, whose gradient goes to operand 1: the same value, computed in a way that is slower but says from where.
@@ -263,7 +280,7 @@ namespace build {
 DTENSOR_INLINE Value conv(Value x, Value weights, Value bias, int axes, const Stepping& stepping, std::int64_t groups) {
   const Shape window = window_of(x, weights, axes, "outputs, channels / groups");
   require_channels(x.shape(), bias, weights.shape()[0], saturating_multiply(weights.shape()[1], groups), groups);
-  return convolve_in_groups(Convolve::Role::forward, x, weights, bias, Sliding::over(x.shape(), window, stepping),
+  return convolve_with_bias(Convolve::Role::forward, x, weights, bias, Sliding::over(x.shape(), window, stepping),
                             groups);
 }
 
@@ -271,7 +288,7 @@ DTENSOR_INLINE Value conv_transpose(Value x, Value weights, Value bias, int axes
                                     std::int64_t groups, const PerAxis& output_pads) {
   const Shape window = window_of(x, weights, axes, "channels, outputs / groups");
   require_channels(x.shape(), bias, saturating_multiply(weights.shape()[1], groups), weights.shape()[0], groups);
-  return convolve_in_groups(Convolve::Role::input_gradient, x, weights, bias,
+  return convolve_with_bias(Convolve::Role::input_gradient, x, weights, bias,
                             Sliding::giving(x.shape(), window, stepping, output_pads), groups);
 }
 

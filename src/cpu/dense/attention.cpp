@@ -168,7 +168,7 @@ void AttentionOperation<T>::Normalizers::take_logarithms(Index count) {
 
 template <class T>
 AttentionOperation<T>::Columns::Columns(const Multiplier& multiplier, Index count, Index depth)
-    : Temporary(dtype_of<T>, depth, round_up(count, multiplier.routines().lanes)) {
+    : Temporary(dtype_of<T>, depth, round_up(count, multiplier.lanes())) {
   if (columns != count) clear(*this);
 }
 
@@ -186,7 +186,7 @@ void AttentionOperation<T>::attend(const Queries& queries, const Matrix& q, Inte
   const Temporary tile(dtype_of<T>, tile_size, q.columns);
   T shrinks[tile_size];
   clear(sums);
-  queries.for_each_tile(keys, multiplier_.routines().lanes, [&](Interval some, Index first) {
+  queries.for_each_tile(keys, multiplier_.lanes(), [&](Interval some, Index first) {
     const Matrix scores = tile.block({0, some.size()}, {first, q.columns});
     const Matrix changed = sums.row_range({first, sums.rows});
     multiplier_.multiply(k.row_range(some), q.column_range({first, q.columns}), scores, {.upcoming = &upcoming});

@@ -94,7 +94,7 @@ class Forward final : public AttentionOperation<T> {
   /// For a few queries, as in decoding: whole rows of scores, with keys and values streamed once.
   void take_in_by_rows(const Queries& queries, Interval keys, Normalizers& normalizers, const Matrix& sums) const {
     const Temporary q(dtype_of<T>, queries.count(), q_shape()[3]);
-    const Temporary padded(dtype_of<T>, q.rows, round_up(keys.size(), multiplier_.routines().lanes));
+    const Temporary padded(dtype_of<T>, q.rows, round_up(keys.size(), multiplier_.lanes()));
     const Matrix scores = padded.column_range({0, keys.size()});
     queries.read(multiplier_, task_.inputs[0], q);
     this->scale(q);

@@ -110,7 +110,7 @@ class Gradient final : public AttentionOperation<T> {
     const Temporary q_sums(dtype_of<T>, count, q_rows.columns);
     clear(q_sums);
 
-    queries.for_each_tile(queries.keys(), multiplier_.routines().lanes, [&](Interval keys, Index first) {
+    queries.for_each_tile(queries.keys(), multiplier_.lanes(), [&](Interval keys, Index first) {
       const Interval held{keys.start - head.first, keys.stop - head.first};
       const Interval columns{first, q.columns};
       const Matrix weights = weight_tile.block({0, keys.size()}, columns);

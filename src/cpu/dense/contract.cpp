@@ -1,4 +1,6 @@
 // Contract: a batch of matrix products, cut into tiles for threads, each finished by the epilogue while it is in cache.
+#include <dtensor/core/limits.hpp>
+
 #include "cpu/dense/multiplier.hpp"
 #include "cpu/dense/operand.hpp"
 #include "cpu/formula.hpp"
@@ -149,7 +151,7 @@ class Products final : public Operation {
     const bool streams_a =
         b().columns <= skinny_rows && a().rows > b().columns && (a().columns >= 32 || a().row_stride == 1);
     // Weights whose columns are contiguous need no packing as the first operand. A few rows are then the lanes.
-    const Index idle_lanes = round_up(a().rows, multiplier_.routines().lanes) - a().rows;
+    const Index idle_lanes = round_up(a().rows, multiplier_.lanes()) - a().rows;
     const bool spares_packing = b().dtype == DType::f32 && b().row_stride == 1 && a().rows > skinny_rows &&
                                 a().rows <= 64 && idle_lanes < register_rows && std::min(b().rows, b().columns) >= 256;
     return streams_a || spares_packing || (a().rows > skinny_rows && c().row_stride == 1 && c().column_stride != 1);
@@ -207,7 +209,7 @@ class Products final : public Operation {
       ++(rows / down > 2 * (columns / across) ? down : across);
     }
     return {Pieces::at_most(rows, detail::ceil_divide(rows, down), register_rows),
-            Pieces::at_most(columns, detail::ceil_divide(columns, across), multiplier_.routines().panel_width)};
+            Pieces::at_most(columns, detail::ceil_divide(columns, across), multiplier_.panel_width(dtype_))};
   }
 
   /// Rows of b stream best when they are long, and columns in any number.
@@ -345,14 +347,78 @@ class StagedProducts final : public Operation {
   Tiling tiling_;
 };
 
+bool folds(const View& view, Dimensions run) { return folded_stride(view.shape, view.strides, run).has_value(); }
+
+/// How many leading dimensions of `run`, the rows or the columns of the results, are better taken as a batch than
+/// copied to make them fold with the rest. They are those from `first` on in `operand`, and meet `others` in the
+/// product.
+int dimensions_to_peel(const std::vector<View>& results, Dimensions run, const View& operand, int first, Index others) {
+  constexpr Index least_left = 48;
+  std::optional<int> for_results;
+  for (int count = 0; count < run.last - run.first; ++count) {
+    const Dimensions rest{run.first + count, run.last};
+    const Index left = size_of_dimensions(results[0].shape, rest);
+    if (left < (for_results ? std::max(others, least_left) : least_left)) break;
+    if (!std::ranges::all_of(results, [&](const View& view) { return folds(view, rest); })) continue;
+    if (folds(operand, {first + count, first + run.last - run.first})) return count;
+    if (!for_results) for_results = count;
+  }
+  return for_results.value_or(0);
+}
+
+/// A product whose leading rows and columns have joined the batch. The operand that lacks them repeats along them.
+class PeeledProducts final : public Operation {
+ public:
+  PeeledProducts(backend::Contract kernel, backend::Task task, int rows, int columns, const Loops& loops)
+      : kernel_(std::move(kernel)), task_(std::move(task)) {
+    for (int i = 0; i < rows; ++i, ++kernel_.batch, --kernel_.rows) peel(0, kernel_.batch, kernel_.batch);
+    for (int i = 0; i < columns; ++i, ++kernel_.batch, --kernel_.columns)
+      peel(1, kernel_.batch + kernel_.depth, kernel_.batch + kernel_.rows);
+    products_ = prepare(kernel_, task_, loops);
+  }
+
+  void run(const Frame& frame, const Context& context) const override { products_->run(frame, context); }
+  [[nodiscard]] double cost() const override { return products_->cost(); }
+
+ private:
+  void peel(int operand, int in_operand, int in_results) {
+    const auto insert = [&](View& view, Index size, Index stride) {
+      view.shape.insert_at(kernel_.batch, size);
+      view.strides.insert_at(kernel_.batch, stride);
+    };
+    const auto move = [&](View& view, int dim) {
+      insert(view, Index{view.shape[dim]}, Index{view.strides[dim]});
+      view.shape.erase_at(dim + 1);
+      view.strides.erase_at(dim + 1);
+    };
+    insert(task_.inputs[1 - operand], task_.inputs[operand].shape[in_operand], 0);
+    move(task_.inputs[operand], in_operand);
+    for (View& view : std::span(task_.inputs).subspan(2)) move(view, in_results);
+    for (View& view : task_.outputs) move(view, in_results);
+  }
+
+  backend::Contract kernel_;
+  backend::Task task_;
+  OperationPtr products_;
+};
+
+OperationPtr peeled(const backend::Contract& kernel, const backend::Task& task, const Loops& loops) {
+  const std::vector<View> results = results_of(task);
+  const auto size = [&](Dimensions run) { return size_of_dimensions(results[0].shape, run); };
+  const int rows = dimensions_to_peel(results, rows_of(kernel), task.inputs[0], kernel.batch, size(columns_of(kernel)));
+  const int columns = dimensions_to_peel(results, columns_of(kernel), task.inputs[1], kernel.batch + kernel.depth,
+                                         size(rows_of(kernel)));
+  const bool fits = std::max(task.inputs[0].shape.rank() + columns, task.inputs[1].shape.rank() + rows) <= max_rank;
+  return rows + columns > 0 && fits ? std::make_unique<PeeledProducts>(kernel, task, rows, columns, loops) : nullptr;
+}
+
 bool needs_staging(const backend::Contract& kernel, const std::vector<View>& results) {
   const Shape& shape = results[0].shape;
   const bool tiny =
       size_of_dimensions(shape, {kernel.batch, shape.rank()}) < 256 && size_of_dimensions(shape, {0, kernel.batch}) > 8;
   if (tiny && (kernel.epilogue || detail::is_half(results[0].dtype))) return true;
   return std::any_of(results.begin(), results.end(), [&](const View& view) {
-    return !folded_stride(shape, view.strides, rows_of(kernel)) ||
-           !folded_stride(shape, view.strides, columns_of(kernel));
+    return !folds(view, rows_of(kernel)) || !folds(view, columns_of(kernel));
   });
 }
 
@@ -361,6 +427,7 @@ bool needs_staging(const backend::Contract& kernel, const std::vector<View>& res
 
 OperationPtr prepare(const backend::Contract& kernel, const backend::Task& task, const Loops& loops) {
   if (is_complex(task.inputs[0].dtype)) return prepare_complex(kernel, task, loops);
+  if (OperationPtr operation = dense::peeled(kernel, task, loops)) return operation;
   if (dense::needs_staging(kernel, dense::results_of(task)))
     return std::make_unique<dense::StagedProducts>(kernel, task, loops);
   return std::make_unique<dense::Products>(kernel, task, loops);

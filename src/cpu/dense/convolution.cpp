@@ -3,8 +3,7 @@
 #include <deque>
 #include <numeric>
 
-#include "cpu/dense/operand.hpp"
-#include "cpu/dense/unfolding.hpp"
+#include "cpu/dense/winograd.hpp"
 
 namespace dtensor::cpu {
 namespace dense {
@@ -28,16 +27,21 @@ class Correlation {
         weights_(weight_view_, 1, 2, loops),
         depth_(Pieces::at_most(weights_.matrix().columns, Multiplier::block_depth)),
         channels_(Pieces::at_most(result_.shape[2], 256, register_rows)),
-        patches_(result_, unfolded_elements / depth_.length) {
+        patches_(result_, unfolded_elements / depth_.length),
+        winograd_(dtype() == DType::f32 ? Winograd::over(axes, source_, result_, multiplier_) : std::nullopt) {
     if (dtype() != DType::f32) return;
     // Long runs are written faster, as long as the sums stay in cache and there are patches for all threads.
     const Patches large(result_, std::min<Index>(65536, result_.shape.elements() / 32) / channels_.length);
-    shifted_ = ShiftedTaps::over(axes, large[0], depth_, multiplier_.routines().lanes);
+    shifted_ = ShiftedTaps::over(axes, large[0], depth_, multiplier_.lanes());
     if (shifted_) patches_ = large;
   }
 
   void run(const Frame& frame, const Context& context) const {
     const MatrixInput::Bound weights(weights_, frame, context);
+    bool is_done = winograd_.has_value();
+    for (Index group = 0; winograd_ && is_done && group < result_.shape[1]; ++group)
+      is_done = winograd_->run(weights_of(weights.data(), group), group, frame, context);
+    if (is_done) return;
     for_each_range(context, count(), cost() / static_cast<double>(count()), [&](Interval items) {
       for (Index item = items.start; item < items.stop; ++item) run_item(frame, weights.data(), item);
     });
@@ -54,6 +58,12 @@ class Correlation {
     return result_.shape[0] * result_.shape[1] * channels_.count() * patches_.count();
   }
 
+  [[nodiscard]] Matrix weights_of(std::byte* data, Index group) const {
+    Matrix weights = weights_.matrix();
+    weights.data = data + group * weights_.batch_strides()[0] * size_of(weights.dtype);
+    return weights;
+  }
+
   void run_item(const Frame& frame, std::byte* weight_data, Index item) const {
     const Patch patch = patches_[item % patches_.count()];
     const Interval channels = channels_[item / patches_.count() % channels_.count()];
@@ -61,8 +71,7 @@ class Correlation {
     const Index group = planes % result_.shape[1];
     const Image source(source_, frame, planes / result_.shape[1], group);
     const Image result(result_, frame, planes / result_.shape[1], group);
-    Matrix weights = weights_.matrix();
-    weights.data = weight_data + group * weights_.batch_strides()[0] * size_of(weights.dtype);
+    const Matrix weights = weights_of(weight_data, group);
 
     if (shifted_) return run_shifted(source, weights.row_range(channels), result, channels, patch);
     const std::optional<Matrix> flat = result.flat(channels, patch);
@@ -107,6 +116,7 @@ class Correlation {
   Pieces depth_;
   Pieces channels_;
   Patches patches_;
+  std::optional<Winograd> winograd_;
   std::optional<ShiftedTaps> shifted_;
 };
 

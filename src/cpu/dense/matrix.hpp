@@ -32,6 +32,9 @@ struct Matrix {
 
 constexpr Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
 
+/// A stride with which rows of this length do not all fall into one set of the cache.
+constexpr Index spread_stride(Index columns) { return round_up(columns, 16) | 16; }
+
 /// Cuts [0, size) into pieces of one length, bar a shorter last one.
 struct Pieces {
   Index size = 0;

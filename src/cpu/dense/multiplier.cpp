@@ -10,20 +10,21 @@ namespace dtensor::cpu::dense {
 namespace {
 
 /// A matrix that spans no more than this stays in the first-level cache whatever its strides, and needs no packing.
-constexpr Index compact_elements = 8192;
+constexpr Index compact_bytes = 32768;
 /// The panels that stay in the second-level cache while all the rows of `a` pass.
 constexpr Index resident_panels = 4;
 /// Elements of a result that are finished together.
 constexpr Index finished_elements = 6144;
 
-bool is_compact_f32(const Matrix& m) {
-  return m.dtype == DType::f32 && std::abs(m.rows * m.row_stride) <= compact_elements &&
-         std::abs(m.columns * m.column_stride) <= compact_elements;
+/// Whether the inner loops take its elements as they are.
+bool is_wide(const Matrix& m) { return m.dtype == DType::f32 || m.dtype == DType::f64; }
+
+bool is_compact(const Matrix& m) {
+  const Index span = std::max(std::abs(m.rows * m.row_stride), std::abs(m.columns * m.column_stride));
+  return is_wide(m) && span * size_of(m.dtype) <= compact_bytes;
 }
 
-bool is_row_major_f32(const Matrix& m) { return m.dtype == DType::f32 && m.column_stride == 1; }
-
-bool suits_eigen(const Matrix& m) { return m.dtype == DType::f64 && std::min(m.row_stride, m.column_stride) == 1; }
+bool has_wide_rows(const Matrix& m) { return is_wide(m) && m.column_stride == 1; }
 
 /// `T` is unsigned, so that sums wrap, or bool. The rows of `b` are contiguous.
 template <class T>
@@ -39,16 +40,12 @@ void add_integer_product(const Matrix& a, const Matrix& b, const Matrix& c) {
   }
 }
 
-void multiply_integers(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
-  if (!add) clear(c);
+void add_integer_product(const Matrix& a, const Matrix& b, const Matrix& c) {
   if (c.dtype == DType::i64) return add_integer_product<std::uint64_t>(a, b, c);
   if (c.dtype == DType::i32) return add_integer_product<std::uint32_t>(a, b, c);
   if (c.dtype == DType::boolean) return add_integer_product<bool>(a, b, c);
   add_integer_product<std::uint8_t>(a, b, c);
 }
-
-/// A stride with which rows of this length do not all fall into one set of the cache.
-Index spread_stride(Index columns) { return round_up(columns, 16) | 16; }
 
 /// Contiguous rows of 16-bit elements, with each two seen as one f32.
 Matrix as_pairs(const Matrix& m) { return {m.data, DType::f32, m.rows, m.columns / 2, m.row_stride / 2, 1}; }
@@ -65,12 +62,13 @@ class BlockFetcher {
     const Index each_turn = std::min(detail::ceil_divide(runs.rows, turns), Lookahead::lines);
     step_ = each_turn * stride;
     delay_ = turns - detail::ceil_divide(runs.rows, each_turn);
-    // The loop takes the offsets from the last to the first, and only as many as the depth gives it time for.
-    const Index slots = std::clamp<Index>(steps / 2, 1, Lookahead::lines);
-    const Index bytes_each = detail::ceil_divide(each_turn * length, slots);
+    // Asking for a line more than once spreads the fetching over the depth, which matters when there is much of it.
+    const Index wanted = 2 * each_turn * length / line;
+    pairs_ = std::clamp<Index>(std::min(steps / Lookahead::steps_per_pair, wanted), 1, Lookahead::lines / 2);
+    const Index bytes_each = detail::ceil_divide(each_turn * length, 2 * pairs_);
     Index run = 0;
     Index along = 0;
-    for (Index slot = slots; slot-- > 0;) {
+    for (Index slot = 0; slot < 2 * pairs_; ++slot) {
       offsets_[slot] = static_cast<std::int32_t>(run + along);
       for (along += bytes_each; along >= length; along -= length) run += stride;
     }
@@ -78,13 +76,16 @@ class BlockFetcher {
 
   /// Whether `b` is too large to be in the cache already, and lies in runs.
   static bool pays_for(const Matrix& b) {
-    return b.rows * b.columns >= 2 * compact_elements && (b.row_stride == 1 || b.column_stride == 1);
+    return b.rows * b.columns >= 16384 && (b.row_stride == 1 || b.column_stride == 1);
   }
 
-  [[nodiscard]] Lookahead aimed_at(const std::byte* block) const { return {block, offsets_.data(), step_, delay_}; }
+  [[nodiscard]] Lookahead aimed_at(const std::byte* block) const {
+    return {block, offsets_.data(), pairs_, step_, delay_};
+  }
 
  private:
   std::array<std::int32_t, Lookahead::lines> offsets_{};
+  Index pairs_;
   Index step_;
   Index delay_;
 };
@@ -110,7 +111,7 @@ Multiplier::Multiplier(const Loops& loops) : Multiplier(loops, DTENSOR_FOR_ISA(l
 
 void Multiplier::copy(const Matrix& from, const Matrix& to) const {
   if (to.rows == 0 || to.columns == 0) return;
-  if (is_row_major_f32(to) && detail::widened(from.dtype) == DType::f32) return routines_.widen(from, to);
+  if (has_wide_rows(to) && detail::widened(from.dtype) == to.dtype) return routines_.widen(from, to);
   copy_tile(loops_, to.rows, to.columns, from.dtype, from.tile(), to.dtype, to.tile());
 }
 
@@ -126,8 +127,8 @@ bool Multiplier::is_skinny(const Matrix& a, const Matrix& b) {
 
 bool Multiplier::reads_in_place(const Matrix& a, Index columns) {
   // Rows that are whole pages apart compete for the same sets of the first-level cache.
-  constexpr Index page_elements = 1024;
-  return is_row_major_f32(a) && (a.row_stride % page_elements != 0 || columns < 2 * block_columns);
+  constexpr Index page_bytes = 4096;
+  return has_wide_rows(a) && (a.row_stride * size_of(a.dtype) % page_bytes != 0 || columns < 2 * block_columns);
 }
 
 bool Multiplier::goes_by_pairs(const Matrix& a, const Matrix& b) const {
@@ -143,14 +144,14 @@ Pieces Multiplier::depth_blocks(Index depth, Index pairing) const {
                        : Pieces::at_most(depth, pairing * block_depth, pairing * 16);
 }
 
-Index Multiplier::resident_columns() const { return resident_panels * routines_.panel_width; }
+Index Multiplier::resident_columns(DType dtype) const { return resident_panels * panel_width(dtype); }
 
 void Multiplier::multiply(const Matrix& a, const Shifted& b, const Matrix& c, bool add) const {
   std::optional<Temporary> staged;
   const Matrix left = readable(a, b.columns, false, staged);
   if (a.rows <= 2) return routines_.multiply_shifted(left, b, c, add);
-  const Index width = routines_.panel_width;
-  const Pieces columns{b.columns, resident_columns()};
+  const Index width = panel_width(c.dtype);
+  const Pieces columns{b.columns, resident_columns(c.dtype)};
   const Scratch panels(b.rows * columns.length * size_of(DType::f32));
   for (Index j = 0; j < columns.count(); ++j) {
     routines_.pack_shifted({b.data + columns[j].start, b.offsets, b.rows, columns[j].size()}, panels.data<float>());
@@ -163,8 +164,8 @@ void Multiplier::multiply(const Matrix& a, const Matrix& b, const Matrix& c, con
   if (c.rows == 0 || c.columns == 0) return;
   if (a.columns == 0) {
     if (!options.add) clear(c);
-  } else if (c.dtype != DType::f32) {
-    multiply_plain(a, b, c, options.add);
+  } else if (!is_float(c.dtype)) {
+    multiply_integers(a, b, c, options.add);
   } else if (is_skinny(a, b) && (!keeps_order() || b.column_stride == 1)) {
     multiply_skinny(a, b, c, options.add);
   } else {
@@ -182,24 +183,22 @@ void Multiplier::multiply_skinny(const Matrix& a, const Matrix& b, const Matrix&
   for (Index d = 0; d < depth.count(); ++d) {
     const Matrix left = a.column_range(depth[d]);
     std::optional<Temporary> staged;
-    loop(is_row_major_f32(left) ? left : staged.emplace(*this, left), b.row_range(depth[d]), c, add || d > 0);
+    loop(has_wide_rows(left) ? left : staged.emplace(*this, left), b.row_range(depth[d]), c, add || d > 0);
   }
 }
 
 /// For a product of `rows`. The result may refer to `b`.
 Panels Multiplier::panels_of(const Matrix& b, Index rows, std::optional<Scratch>& room) const {
-  const Index width = routines_.panel_width;
-  if (is_row_major_f32(b) && is_compact_f32(b) && b.columns % routines_.lanes == 0) {
-    return {reinterpret_cast<const float*>(b.data), b.row_stride, width};
-  }
-  auto* const panels = room.emplace(b.rows * round_up(b.columns, width) * size_of(DType::f32)).data<float>();
+  const Index width = panel_width(b.dtype);
+  if (has_wide_rows(b) && is_compact(b) && b.columns % lanes(b.dtype) == 0) return {b.data, b.row_stride, width};
+  std::byte* const panels = room.emplace(b.rows * round_up(b.columns, width) * sum_bytes(b.dtype)).data();
   const bool packs_later = b.column_stride == 1 && b.columns % width == 0 && rows >= least_packing_rows;
   if (!packs_later) routines_.pack(b, panels, b.rows * width);
   return {.data = panels, .row_stride = width, .panel_stride = b.rows * width, .unpacked = packs_later ? &b : nullptr};
 }
 
 Panels Multiplier::pairs_of(const Matrix& b, std::optional<Scratch>& room) const {
-  const Index width = routines_.panel_width;
+  const Index width = panel_width(b.dtype);
   const Index pairs = b.rows / 2;
   auto* const panels = room.emplace(pairs * round_up(b.columns, width) * size_of(DType::f32)).data<float>();
   if (b.column_stride == 1) {
@@ -216,7 +215,7 @@ Matrix Multiplier::readable(const Matrix& a, Index columns, bool by_pairs, std::
     copy(a, room.emplace(a.dtype, a.rows, a.columns, 2 * spread_stride(a.columns / 2)));
     return as_pairs(*room);
   }
-  return reads_in_place(a, columns) || is_compact_f32(a) ? a : room.emplace(*this, a, spread_stride(a.columns));
+  return reads_in_place(a, columns) || is_compact(a) ? a : room.emplace(*this, a, spread_stride(a.columns));
 }
 
 void Multiplier::multiply_block(PanelLoop loop, const Matrix& a, Panels b, const Matrix& c, bool add,
@@ -235,10 +234,10 @@ void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix&
   const bool by_pairs = goes_by_pairs(a, b);
   const Index pairing = by_pairs ? 2 : 1;
   const Pieces depth = depth_blocks(b.rows, pairing);
-  const Pieces columns{c.columns, resident_columns()};
+  const Pieces columns{c.columns, resident_columns(c.dtype)};
   std::optional<BlockFetcher> fetcher;
   if (BlockFetcher::pays_for(b)) {
-    const Index panels = detail::ceil_divide(columns[0].size(), routines_.panel_width);
+    const Index panels = detail::ceil_divide(columns[0].size(), panel_width(c.dtype));
     fetcher.emplace(b.block(depth[0], columns[0]), panels * detail::ceil_divide(c.rows, register_rows),
                     depth[0].size() / pairing);
   }
@@ -260,7 +259,7 @@ void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix&
       std::optional<Scratch> room;
       const Matrix block = b.block(depth[d], columns[j]);
       Panels right = by_pairs ? pairs_of(block, room) : panels_of(block, c.rows, room);
-      Lookahead next;
+      Lookahead next{};
       if (fetcher) right.next = &(next = fetcher->aimed_at(block_after(d, j)));
       right.upcoming = options.upcoming;
       multiply_block(by_pairs ? routines_.multiply_pairs : routines_.multiply_panels, left, right,
@@ -269,18 +268,14 @@ void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix&
   }
 }
 
-/// f64 and the integers, block by block unless Eigen can take the operands as they are.
-void Multiplier::multiply_plain(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const {
-  if (suits_eigen(a) && suits_eigen(b) && !keeps_order()) return routines_.multiply_f64(a, b, c, add);
-  const auto for_f64 = keeps_order() ? routines_.multiply_in_order : routines_.multiply_f64;
+void Multiplier::multiply_integers(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const {
+  if (!add) clear(c);
   const Pieces depth = depth_blocks(b.rows, 1);
   const Pieces columns = Pieces::at_most(c.columns, block_columns);
   for (Index d = 0; d < depth.count(); ++d) {
     const Temporary left(*this, a.column_range(depth[d]));
-    for (Index j = 0; j < columns.count(); ++j) {
-      const Temporary right(*this, b.block(depth[d], columns[j]));
-      (c.dtype == DType::f64 ? for_f64 : multiply_integers)(left, right, c.column_range(columns[j]), add || d > 0);
-    }
+    for (Index j = 0; j < columns.count(); ++j)
+      add_integer_product(left, Temporary(*this, b.block(depth[d], columns[j])), c.column_range(columns[j]));
   }
 }
 

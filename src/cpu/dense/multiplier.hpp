@@ -31,6 +31,9 @@ class Multiplier {
   Multiplier(const Loops& loops, const Routines& routines) : loops_(loops), routines_(routines) {}
 
   [[nodiscard]] const Routines& routines() const { return routines_; }
+  /// The elements in a vector of sums of `dtype`, and in a row of a panel.
+  [[nodiscard]] Index lanes(DType dtype = DType::f32) const { return routines_.vector_bytes / sum_bytes(dtype); }
+  [[nodiscard]] Index panel_width(DType dtype) const { return routines_.panel_bytes / sum_bytes(dtype); }
   [[nodiscard]] bool keeps_order() const { return loops_.keeps_order; }
 
   /// Copies and converts.
@@ -53,6 +56,7 @@ class Multiplier {
  private:
   using PanelLoop = decltype(Routines::multiply_panels);
 
+  static Index sum_bytes(DType dtype) { return size_of(detail::widened(dtype)); }
   [[nodiscard]] bool goes_by_pairs(const Matrix& a, const Matrix& b) const;
   [[nodiscard]] Matrix readable(const Matrix& a, Index columns, bool by_pairs, std::optional<Temporary>& room) const;
   [[nodiscard]] Panels pairs_of(const Matrix& b, std::optional<Scratch>& room) const;
@@ -61,10 +65,10 @@ class Multiplier {
                        Index first_row) const;
   void multiply_block(PanelLoop loop, const Matrix& a, Panels b, const Matrix& c, bool add,
                       const Finished* finished) const;
-  void multiply_plain(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
+  void multiply_integers(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
   [[nodiscard]] Panels panels_of(const Matrix& b, Index rows, std::optional<Scratch>& room) const;
   [[nodiscard]] Pieces depth_blocks(Index depth, Index pairing) const;
-  [[nodiscard]] Index resident_columns() const;
+  [[nodiscard]] Index resident_columns(DType dtype) const;
 
   const Loops& loops_;
   const Routines& routines_;

@@ -16,18 +16,22 @@ inline constexpr Index skinny_rows = 4;
 /// waits for memory. That is why no packed copy of a model's weights has to be kept.
 struct Lookahead {
   static constexpr Index lines = 256;
+  /// The steps through the depth in which two lines are fetched.
+  static constexpr int steps_per_pair = 4;
 
-  /// Each block of results in registers fetches the lines at these offsets from here, going round from the last.
-  const std::byte* at = nullptr;
-  const std::int32_t* offsets = nullptr;
-  /// After `delay` such blocks, `at` moves on by `step` with each.
-  Index step = 0;
-  Index delay = 0;
+  /// After `delay` blocks of results in registers, each fetches the lines at `pairs` pairs of offsets from here, and
+  /// moves `at` on by `step`.
+  const std::byte* at;
+  const std::int32_t* offsets;
+  Index pairs;
+  Index step;
+  Index delay;
 };
 
-/// An f32 matrix cut into panels of `Routines::panel_width` columns. Its rows can be read up to a whole vector.
+/// An f32 or f64 matrix cut into panels whose rows have `Routines::panel_bytes`. Its rows can be read up to a whole
+/// vector.
 struct Panels {
-  const float* data = nullptr;
+  const void* data = nullptr;
   Index row_stride = 0;
   Index panel_stride = 0;
   /// What to fetch meanwhile, if anything.
@@ -71,15 +75,27 @@ struct SoftmaxSteps {
   void (*dot_rows)(const Matrix& a, const Matrix& b, T* sums);
 };
 
-struct Routines {
-  /// f32 elements in a vector.
-  Index lanes;
-  Index panel_width;
+inline constexpr Index winograd_products = 16;
 
-  /// Copies f32, f16 or bf16 to f32 with contiguous rows.
+/// What Winograd's method does around its products, in f32. Each product's array is `stride` after the one before.
+struct WinogradSteps {
+  /// From the nine rows of `taps` to a row for each product.
+  void (*transform_taps)(const Matrix& taps, float* to, Index stride);
+  /// From 16 rows for each channel to panels with a row for each channel.
+  void (*transform_pixels)(const Shifted& pixels, float* panels, Index stride);
+  /// From a row of whole vectors for each product, to the upper pixels of all the tiles and then the lower. Returns
+  /// whether they are finite.
+  bool (*transform_sums)(const Matrix& sums, float* rows);
+};
+
+struct Routines {
+  Index vector_bytes;
+  Index panel_bytes;
+
+  /// Copies floats to the dtype in which they are summed, with contiguous rows.
   void (*widen)(const Matrix& from, const Matrix& to);
-  /// Writes `b`, of f32, f16 or bf16, as row-major panels, the last one padded with zeros.
-  void (*pack)(const Matrix& b, float* panels, Index panel_stride);
+  /// Likewise to row-major panels, the last one padded with zeros.
+  void (*pack)(const Matrix& b, void* panels, Index panel_stride);
   /// Likewise, with no gaps between the panels.
   void (*pack_shifted)(const Shifted& b, float* panels);
   /// Likewise for bf16 with contiguous rows. Each element of a panel holds those of two rows.
@@ -87,21 +103,20 @@ struct Routines {
 
   // These compute c = a b, or c += a b, where c has contiguous rows and no size is 0.
 
-  /// All in f32.
+  /// All in f32, or all in f64.
   void (*multiply_panels)(const Matrix& a, const Panels& b, const Matrix& c, bool add);
   /// As `multiply_panels`, but each element of `a` and `b` holds two bf16 that follow each other along the depth.
   /// Subnormals count as zero. Null unless the processor does this faster than f32.
   void (*multiply_pairs)(const Matrix& a, const Panels& b, const Matrix& c, bool add);
   /// All in f32. It reads `b` once for each row of `a`.
   void (*multiply_shifted)(const Matrix& a, const Shifted& b, const Matrix& c, bool add);
-  /// `a` is f32, with at most `skinny_rows` contiguous rows. `b` is f32, f16 or bf16 and contiguous along either side.
+  /// `a` has the dtype of `c`, and at most `skinny_rows` contiguous rows. `b` is contiguous along either side.
   void (*multiply_skinny)(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
-  /// All in f64, and contiguous along either side, with strides that are not negative.
-  void (*multiply_f64)(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
-  /// Each result is one chain through the depth, as in `multiply_panels`, for a `b` with contiguous rows. If `c` is
-  /// f32, as `multiply_skinny`; and if it is f64, so are both operands.
+  /// Likewise for a `b` with contiguous rows, where each result is one chain through the depth, as in
+  /// `multiply_panels`.
   void (*multiply_in_order)(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
 
+  WinogradSteps winograd;
   SoftmaxSteps<float> softmax_f32;
   SoftmaxSteps<double> softmax_f64;
 };

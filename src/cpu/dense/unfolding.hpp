@@ -34,22 +34,22 @@ struct Patch {
   [[nodiscard]] Index pixels() const { return down.size() * across.size(); }
 };
 
-/// Cuts the images of `view` into patches.
+/// Cuts images into patches.
 class Patches {
  public:
+  Patches(Index rows, Index columns, Index most_pixels)
+      : across_(Pieces::at_most(columns, most_pixels)), down_(Pieces::at_most(rows, most_pixels / across_.length)) {}
   /// Of about `pixels` each, but neither narrow nor large.
-  Patches(const backend::View& view, Index pixels) {
-    pixels = std::clamp<Index>(pixels, 192, 1024);
-    across_ = Pieces::at_most(view.shape[height + 1], pixels);
-    down_ = Pieces::at_most(view.shape[height], pixels / across_.length);
-  }
+  Patches(const backend::View& view, Index pixels)
+      : Patches(view.shape[height], view.shape[height + 1], std::clamp<Index>(pixels, 192, 1024)) {}
+
   [[nodiscard]] Index count() const { return down_.count() * across_.count(); }
   [[nodiscard]] Index most_pixels() const { return down_.length * across_.length; }
   Patch operator[](Index i) const { return {down_[i / across_.count()], across_[i % across_.count()]}; }
 
  private:
-  Pieces down_;
   Pieces across_;
+  Pieces down_;
 };
 
 /// The channels of one image and group.
@@ -135,7 +135,26 @@ class Image {
 /// halo's, which give nothing of use.
 class ShiftedTaps {
  public:
-  /// For patches of at most `extent`, and blocks `depth` of the unfolded rows. Nothing if it would not pay.
+  /// For patches of at most `extent`. Call `number_rows` before use.
+  ShiftedTaps(const Window& axes, const Patch& extent, Index lanes) : axes_(axes), phases_(axes), lanes_(lanes) {
+    for (Axis& axis : phases_) axis.taps = std::min(axis.taps, axis.step / std::gcd(axis.step, axis.tap_step));
+    const auto with_halo = [&](int side, Interval positions) {
+      const Index last = shift_of(side, axes[side].taps - 1);
+      return Interval{std::min<Index>(last, 0), positions.size() + std::max<Index>(last, 0)};
+    };
+    halo_ = {with_halo(0, extent.down), with_halo(1, extent.across)};
+  }
+
+  /// For blocks `depth` of the unfolded rows.
+  void number_rows(const Pieces& depth) {
+    const Index taps = axes_[0].taps * axes_[1].taps;
+    for (Index row = 0; row < depth.size; ++row) {
+      const Index channel = row / taps - depth[row / depth.length].start / taps;
+      offsets_.push_back(offset_of(channel, row % taps / axes_[1].taps, row % axes_[1].taps));
+    }
+  }
+
+  /// Ready for use, or nothing if it would not pay.
   static std::optional<ShiftedTaps> over(const Window& axes, const Patch& extent, const Pieces& depth, Index lanes) {
     const Index taps = axes[0].taps * axes[1].taps;
     if (depth.size == 0) return std::nullopt;
@@ -145,10 +164,7 @@ class ShiftedTaps {
     const bool saves_copies =
         3 * widened * static_cast<double>(shifted.phases()) <= 2 * static_cast<double>(taps * extent.pixels());
     if (!saves_copies || 4 * shifted.columns(extent) > 5 * round_up(extent.pixels(), lanes)) return std::nullopt;
-    for (Index row = 0; row < depth.size; ++row) {
-      const Index channel = row / taps - depth[row / depth.length].start / taps;
-      shifted.offsets_.push_back(shifted.offset_of(channel, row % taps / axes[1].taps, row % axes[1].taps));
-    }
+    shifted.number_rows(depth);
     return shifted;
   }
 
@@ -173,15 +189,6 @@ class ShiftedTaps {
   }
 
  private:
-  ShiftedTaps(const Window& axes, const Patch& extent, Index lanes) : axes_(axes), phases_(axes), lanes_(lanes) {
-    for (Axis& axis : phases_) axis.taps = std::min(axis.taps, axis.step / std::gcd(axis.step, axis.tap_step));
-    const auto with_halo = [&](int side, Interval positions) {
-      const Index last = shift_of(side, axes[side].taps - 1);
-      return Interval{std::min<Index>(last, 0), positions.size() + std::max<Index>(last, 0)};
-    };
-    halo_ = {with_halo(0, extent.down), with_halo(1, extent.across)};
-  }
-
   [[nodiscard]] Index phases() const { return phases_[0].taps * phases_[1].taps; }
   /// In positions, from the first tap of its phase.
   [[nodiscard]] Index shift_of(int side, Index tap) const {

@@ -5,10 +5,12 @@ namespace dtensor::cpu::DTENSOR_ISA {
 namespace {
 
 struct FloatProducts {
-  DTENSOR_SIMD static Floats add(Floats a, Floats b, Floats sums) {
+  template <class V>
+  DTENSOR_SIMD static V add(V a, V b, V sums) {
 #ifdef __AVX2__
     // Given the intrinsic, GCC moves the sums from register to register, and spills one.
-    asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    if constexpr (sizeof(LaneOf<V>) == 4) asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    if constexpr (sizeof(LaneOf<V>) == 8) asm("vfmadd231pd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 #else
     return multiply_add(a, b, sums);
@@ -29,7 +31,8 @@ struct PairProducts {
 }  // namespace
 
 void multiply_panels(const Matrix& a, const dense::Panels& b, const Matrix& c, bool add) {
-  multiply_blocks<FloatProducts, true>(a, b, c, add);
+  if (c.dtype == DType::f64) return multiply_blocks<FloatProducts, double, true>(a, b, c, add);
+  multiply_blocks<FloatProducts, float, true>(a, b, c, add);
 }
 
 decltype(dense::Routines::multiply_pairs) pair_multiplier() {

@@ -23,12 +23,12 @@ DTENSOR_SIMD void combine_rows(const Matrix& a, const dense::Shifted& b, Index r
 }  // namespace
 
 void pack_shifted(const dense::Shifted& b, float* panels) {
-  for (Index column = 0; column < b.columns; column += panel_width) {
-    const Index width = least(panel_width, b.columns - column);
-    for (Index k = 0; k < b.rows; ++k, panels += panel_width) {
+  for (Index column = 0; column < b.columns; column += panel_width<float>) {
+    const Index width = least(panel_width<float>, b.columns - column);
+    for (Index k = 0; k < b.rows; ++k, panels += panel_width<float>) {
       const float* const from = b.data + b.offsets[k] + column;
 #pragma GCC unroll 4
-      for (int j = 0; j < panel_width; j += float_lanes) {
+      for (int j = 0; j < panel_width<float>; j += float_lanes) {
         if (j < width) store(panels + j, read(from + j));
       }
     }
