@@ -11,8 +11,8 @@ namespace {
 
 /// A matrix that spans no more than this stays in the first-level cache whatever its strides, and needs no packing.
 constexpr Index compact_bytes = 32768;
-/// The panels that stay in the second-level cache while all the rows of `a` pass.
-constexpr Index resident_panels = 4;
+/// The rows of all the panels that stay in the second-level cache while the rows of `a` pass.
+constexpr Index resident_rows = 2048;
 /// Elements of a result that are finished together.
 constexpr Index finished_elements = 6144;
 
@@ -139,19 +139,26 @@ bool Multiplier::goes_by_pairs(const Matrix& a, const Matrix& b) const {
   return b.rows % 2 == 0 && (b.column_stride == 1 || has_pairs);
 }
 
-Pieces Multiplier::depth_blocks(Index depth, Index pairing) const {
-  return keeps_order() ? Pieces{depth, backend::ordered_block}
-                       : Pieces::at_most(depth, pairing * block_depth, pairing * 16);
+Pieces Multiplier::depth_blocks(Index depth, Index element_bytes) const {
+  if (keeps_order()) return {depth, backend::ordered_block};
+  return Pieces::at_most(depth, block_depth * size_of(DType::f32) / element_bytes, 64 / element_bytes);
 }
 
-Index Multiplier::resident_columns(DType dtype) const { return resident_panels * panel_width(dtype); }
+/// For a block of `b` whose panels have so many rows.
+Pieces Multiplier::column_blocks(const Matrix& c, Index steps) const {
+  const Index width = panel_width(c.dtype);
+  const Index usual = std::clamp<Index>(resident_rows / steps, 4, 16) * width;
+  // One more panel is better than a last block that has hardly any work for each row of `a`.
+  const Index rest = c.columns % usual;
+  return Pieces::at_most(c.columns, rest > 0 && rest <= width ? usual + width : usual, width);
+}
 
 void Multiplier::multiply(const Matrix& a, const Shifted& b, const Matrix& c, bool add) const {
   std::optional<Temporary> staged;
   const Matrix left = readable(a, b.columns, false, staged);
   if (a.rows <= 2) return routines_.multiply_shifted(left, b, c, add);
   const Index width = panel_width(c.dtype);
-  const Pieces columns{b.columns, resident_columns(c.dtype)};
+  const Pieces columns = column_blocks(c, b.rows);
   const Scratch panels(b.rows * columns.length * size_of(DType::f32));
   for (Index j = 0; j < columns.count(); ++j) {
     routines_.pack_shifted({b.data + columns[j].start, b.offsets, b.rows, columns[j].size()}, panels.data<float>());
@@ -233,8 +240,8 @@ void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix&
                                  Index first_row) const {
   const bool by_pairs = goes_by_pairs(a, b);
   const Index pairing = by_pairs ? 2 : 1;
-  const Pieces depth = depth_blocks(b.rows, pairing);
-  const Pieces columns{c.columns, resident_columns(c.dtype)};
+  const Pieces depth = depth_blocks(b.rows, size_of(c.dtype) / pairing);
+  const Pieces columns = column_blocks(c, depth.length / pairing);
   std::optional<BlockFetcher> fetcher;
   if (BlockFetcher::pays_for(b)) {
     const Index panels = detail::ceil_divide(columns[0].size(), panel_width(c.dtype));
@@ -270,7 +277,7 @@ void Multiplier::multiply_panels(const Matrix& a, const Matrix& b, const Matrix&
 
 void Multiplier::multiply_integers(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const {
   if (!add) clear(c);
-  const Pieces depth = depth_blocks(b.rows, 1);
+  const Pieces depth = depth_blocks(b.rows, size_of(c.dtype));
   const Pieces columns = Pieces::at_most(c.columns, block_columns);
   for (Index d = 0; d < depth.count(); ++d) {
     const Temporary left(*this, a.column_range(depth[d]));

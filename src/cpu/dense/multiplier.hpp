@@ -67,8 +67,8 @@ class Multiplier {
                       const Finished* finished) const;
   void multiply_integers(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
   [[nodiscard]] Panels panels_of(const Matrix& b, Index rows, std::optional<Scratch>& room) const;
-  [[nodiscard]] Pieces depth_blocks(Index depth, Index pairing) const;
-  [[nodiscard]] Index resident_columns(DType dtype) const;
+  [[nodiscard]] Pieces depth_blocks(Index depth, Index element_bytes) const;
+  [[nodiscard]] Pieces column_blocks(const Matrix& c, Index steps) const;
 
   const Loops& loops_;
   const Routines& routines_;
