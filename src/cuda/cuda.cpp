@@ -5,6 +5,7 @@
 
 #include "cuda/executable.hpp"
 #include "cuda/nccl.hpp"
+#include "mpi/launcher.hpp"
 
 namespace dtensor {
 namespace {
@@ -22,12 +23,17 @@ Cuda::Options with_gpus(Cuda::Options options) {
   return options;
 }
 
-/// How many processes before this one are on its host.
-int place_on_host(backend::ProcessGroup& processes) {
+/// Ranks outside the communicator count too, so that they keep their GPUs.
+mpi::Seat seat_on_host(backend::ProcessGroup& processes) {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   const std::vector<std::string> hosts = processes.all_gather("Cuda: finding hosts", name.data());
-  return static_cast<int>(std::count(hosts.begin(), hosts.begin() + processes.index(), name.data()));
+  const auto among_first = [&](int count) {
+    return static_cast<int>(std::count(hosts.begin(), hosts.begin() + count, name.data()));
+  };
+  const mpi::Seat in_group{among_first(processes.index()), among_first(processes.count())};
+  const mpi::Seat in_job = mpi::seat_in_job();
+  return in_job.ranks > in_group.ranks ? in_job : in_group;
 }
 
 }  // namespace
@@ -62,11 +68,12 @@ Cuda::Cuda(const RuntimeOptions& options, const Options& own) : state_(std::make
 Cuda::Cuda(const RuntimeOptions& options) : Cuda(options, Options{}) {}
 
 Cuda::Cuda(const RuntimeOptions& options, const Options& own, backend::ProcessGroup& processes) {
-  const int place = place_on_host(processes);
+  const mpi::Seat seat = seat_on_host(processes);
   std::optional<Error> failure;
   try {
     Options chosen = own;
-    if (chosen.gpus.empty() && processes.count() > 1) chosen.gpus = {place % cuda::Gpu::count()};
+    const bool is_alone = processes.count() == 1 && seat.ranks == 1;
+    if (chosen.gpus.empty() && !is_alone) chosen.gpus = {seat.place % cuda::Gpu::count()};
     state_ = std::make_unique<State>(options, chosen);
   } catch (const Error& error) {
     failure = error;

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <dtensor/core/detail/text.hpp>
 #include <iterator>
 #include <limits>
@@ -12,6 +11,7 @@
 #include <thread>
 
 #include "cpu/machine.hpp"
+#include "mpi/launcher.hpp"
 #include "mpi/library.hpp"
 
 #ifdef __linux__
@@ -34,17 +34,6 @@ std::vector<int> allowed_cores([[maybe_unused]] pid_t process) {
 #endif
   for (unsigned core = 0; core < std::thread::hardware_concurrency(); ++core) cores.push_back(static_cast<int>(core));
   return cores;
-}
-
-/// How many ranks of the whole job are on this host, as the launcher says; 0 if it does not.
-int ranks_on_host() {
-  for (const char* name :
-       {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE"}) {
-    const char* text = std::getenv(name);
-    const std::int64_t count = text != nullptr ? detail::parse_integer(text).value_or(0) : 0;
-    if (count > 0 && count <= max_devices) return static_cast<int>(count);
-  }
-  return 0;
 }
 
 std::string host_name() {
@@ -86,7 +75,7 @@ CoreShare share_cores(backend::ProcessGroup& group, std::string_view call) {
   }
   std::vector<int> counts = deal_cores(allowed);
   const int members = static_cast<int>(counts.size());
-  const int ranks = std::max(ranks_on_host(), members);
+  const int ranks = std::max(seat_in_job().ranks, members);
   // A launcher that binds its ranks is not bound itself, so its cores are those of the job.
   int most = fair_share(static_cast<int>(std::max(own.size(), allowed_cores(getppid()).size())), members, ranks);
   // Fewer usable cores than allowed ones mean a quota, which the ranks of a host have in common.

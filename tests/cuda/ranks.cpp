@@ -40,6 +40,14 @@ TEST_CASE("ranks exchange shards by NCCL, or through the host if they share a GP
   }
 }
 
+TEST_CASE("a rank on a communicator of its own leaves the others their GPUs", "[.][ranks]") {
+  start_mpi();
+  const int gpu = dt::Runtime<dt::Mpi<dt::Cpu>>().process_index() % dt::Cuda::gpu_count();
+  const Ranks apart({.devices = 2}, {.communicator = MPI_COMM_SELF});
+  CHECK(apart.backend().gpu_of(0) == gpu);
+  CHECK(apart.backend().gpu_of(1) == gpu);
+}
+
 TEST_CASE("a rank that leaves says so at once, and waits for no other to close NCCL", "[.][ranks]") {
   start_mpi();
   const dt::Runtime<dt::Mpi<dt::Cpu>> witness;
