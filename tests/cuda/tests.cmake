@@ -46,6 +46,7 @@ dtensor_cuda_test(emulated_failure ${emulated} test_cuda [breaks-gpu])
 # These steps of the script are rehearsed with it.
 set(rehearse ${PROJECT_SOURCE_DIR}/scripts/test-cuda --emulator --build ${PROJECT_BINARY_DIR})
 dtensor_cuda_test(emulated_training "" ${rehearse} training)
+dtensor_cuda_test(emulated_benchmarks "" ${rehearse} benchmarks)
 if(TARGET dtensor::mpi)
   target_sources(test_cuda PRIVATE cuda/ranks.cpp)
   target_link_libraries(test_cuda PRIVATE dtensor::mpi)
