@@ -19,7 +19,8 @@ struct Collector final : cuda::Target {
     sources.insert(source.text);
     return nullptr;
   }
-  std::shared_ptr<const cuda::Matmul> plan(dt::DeviceId /*device*/, const cuda::MatmulSpec& /*spec*/) override {
+  std::shared_ptr<const cuda::Matmul> plan(dt::DeviceId /*device*/, const cuda::MatmulSpec& spec) override {
+    products.push_back(spec);
     return {};
   }
   bool has_tensor_cores(dt::DeviceId /*device*/) override { return true; }
@@ -29,6 +30,7 @@ struct Collector final : cuda::Target {
   }
 
   std::set<std::string> sources;
+  std::vector<cuda::MatmulSpec> products;
 };
 
 /// Plans and lowers as Cuda does, and computes on the CPU.
@@ -69,6 +71,28 @@ void compile_all(const std::set<std::string>& sources) {
 }
 
 }  // namespace
+
+TEST_CASE("a 16-bit convolution with a bias multiplies 16-bit floats, as tensor cores need", "[cuda]") {
+  Collector collector;
+  const dt::Runtime<Rehearsal> runtime({}, &collector);
+  const auto narrow = [&](const dt::Shape& shape) {
+    return dt::broadcast(runtime, counting(shape, dt::DType::bf16), dt::Mesh("x=1"));
+  };
+  const auto loss = [](const auto& x) { return dt::sum(dt::square(dt::conv2d(x[0], x[1], x[2]))); };
+  dt::grad(loss)(std::vector{narrow({2, 3, 6, 6}), narrow({4, 3, 3, 3}), narrow({4})});
+  CHECK(collector.products.size() == 3);
+  for (const cuda::MatmulSpec& product : collector.products) CHECK(product.a.dtype == dt::DType::bf16);
+}
+
+TEST_CASE("a prompt in f32 makes no copy of large bf16 weights", "[cuda]") {
+  Collector collector;
+  const dt::Runtime<Rehearsal> runtime({}, &collector);
+  const dt::Mesh mesh("x=1");
+  dt::linear(dt::broadcast(runtime, counting({40, 256}), mesh),
+             dt::broadcast(runtime, counting({256, 256}, dt::DType::bf16), mesh));
+  REQUIRE(collector.products.size() == 1);
+  CHECK(collector.products[0].a.dtype == dt::DType::bf16);
+}
 
 TEST_CASE("NVRTC compiles the kernels for large and sparse tensors", "[.][nvrtc]") {
   Collector collector;

@@ -235,6 +235,20 @@ TEST_CASE("a few rows of f32 multiply 16-bit weights however those lie", "[kerne
   });
 }
 
+TEST_CASE("more rows of f32 multiply bf16 weights with all their bits, and keep infinities", "[kernels]") {
+  std::vector<dt::HostTensor> inputs = randoms({{2, 17, 200}, {190}});
+  inputs.push_back(randoms({{190, 200}}, DType::bf16)[0]);
+  compare(inputs, sums, [](const Tensors& x) -> Tensors {
+    const auto spoiled = [](const Tensor& some) { return dt::set_slice(some, "..., 3, 5", infinity); };
+    return {dt::linear(x[0], x[2], x[1]), dt::einsum("jk,bik->jbi", x[2], x[0]), dt::linear(spoiled(x[0]), x[2]),
+            dt::linear(x[0], spoiled(x[2]))};
+  });
+  compare(inputs, exact, [](const Tensors& x) -> Tensors {
+    const Tensor wide = dt::set_slice(x[0] * 1.1, "0, 0, 0", std::numeric_limits<float>::max());
+    return {dt::matmul(wide, dt::eye(x[0].runtime(), 200, DType::bf16, dt::Layout::replicated(x[0].mesh(), 2)))};
+  });
+}
+
 TEST_CASE("long runs of one index, and long sparse rows, are summed in chunks", "[kernels]") {
   compare(randoms({{2, 1500, 3}, {1500}, {3, 700}, {700, 2}}), sums, [](const Tensors& x) -> Tensors {
     const Tensor ids = dt::astype(dt::abs(x[1]) * x[1] * x[1] * 4, DType::i64);

@@ -165,8 +165,44 @@ void lower_complex(Lowering& to, const backend::Contract& contract, const Views&
   if (!real.maps_first) lower(to, real.map, real.map_task.inputs, real.map_task.outputs);
 }
 
-/// cuBLASLt multiplies only like types, and for a few rows of f32 a copy of the other operand would take longer than
-/// the product. `d` is folded. False if that is not the case here, and then nothing is launched.
+/// An f32 is the exact sum of three bf16s, and those multiply bf16 weights as they lie, on tensor cores.
+void multiply_in_thirds(Lowering& to, const View& x, const View& weights, const View& d) {
+  const auto stacked = [&](DType dtype, const View& like) {
+    const Index batch = like.shape[0];
+    const Index rows = like.shape[1];
+    const Index columns = like.shape[2];
+    const View all = to.scratch(dtype, {batch, 3 * rows, columns});
+    Views thirds;
+    for (Index i = 0; i < 3; ++i)
+      thirds.push_back(detail::narrowed(all, {{0, batch}, {i * rows, (i + 1) * rows}, {0, columns}}));
+    return std::pair(all, thirds);
+  };
+  const auto [factors, factor_thirds] = stacked(DType::bf16, x);
+  const auto [products, product_thirds] = stacked(DType::f32, d);
+  // The first third is taken a little short, since the largest f32s would round to infinity.
+  const Expression split{{{ScalarOp::input, DType::f32, {}, 0},
+                          {ScalarOp::constant, DType::f32, {}, 1 - 0x1p-8},
+                          {ScalarOp::multiply, DType::bf16, {0, 1}},
+                          {ScalarOp::subtract, DType::f32, {0, 2}},
+                          {ScalarOp::cast, DType::bf16, {3}},
+                          {ScalarOp::subtract, DType::f32, {3, 4}}},
+                         {2, 4, 5}};
+  // Beside an infinity the small thirds may give NaN, and the first alone is right.
+  const Expression join{{{ScalarOp::input, DType::f32, {}, 0},
+                         {ScalarOp::input, DType::f32, {}, 1},
+                         {ScalarOp::input, DType::f32, {}, 2},
+                         {ScalarOp::add, DType::f32, {1, 2}},
+                         {ScalarOp::add, DType::f32, {0, 3}},
+                         {ScalarOp::equal, DType::boolean, {4, 4}},
+                         {ScalarOp::select, DType::f32, {5, 4, 0}}},
+                        {6}};
+  lower(to, backend::Map{split}, {x}, factor_thirds);
+  lower(to, backend::Contract{1, 1, 1, 1}, {factors, weights}, {products});
+  lower(to, backend::Map{join}, product_thirds, {d});
+}
+
+/// cuBLASLt multiplies only like types, and unless the rows of f32 are many, a copy of the other operand would take
+/// longer than the product. `d` is folded. False if that is not the case here, and then nothing is launched.
 bool multiply_mixed(Lowering& to, const backend::Contract& contract, const Views& in, View d) {
   std::optional<View> x = folded(in[0], {contract.batch, contract.rows, contract.depth});
   std::optional<View> weights = folded(in[1], {contract.batch, contract.depth, contract.columns});
@@ -175,7 +211,14 @@ bool multiply_mixed(Lowering& to, const backend::Contract& contract, const Views
     std::swap(x, weights);
     for (View* view : {&*x, &*weights, &d}) *view = transposed(*view);
   }
-  if (x->dtype != DType::f32 || !detail::is_half(weights->dtype) || d.shape[1] > most_skinny_rows) return false;
+  if (x->dtype != DType::f32 || !detail::is_half(weights->dtype)) return false;
+  if (d.shape[1] > most_skinny_rows) {
+    // In bytes, the thirds and their products against the copy.
+    const bool is_smaller = 6 * x->shape.elements() + 12 * d.shape.elements() < 4 * weights->shape.elements();
+    if (!is_smaller || weights->dtype != DType::bf16 || !to.target.has_tensor_cores(to.device)) return false;
+    multiply_in_thirds(to, *x, *weights, d);
+    return true;
+  }
   const bool lies_along_depth = std::abs(weights->strides[1]) == 1 || d.shape[2] == 1;
   multiply_skinny(to, *x, {"skinny.cuh", fmt::format("NarrowWeights<{}>", weights->dtype)}, Arguments().array(*weights),
                   lies_along_depth, d);
