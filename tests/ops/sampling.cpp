@@ -30,6 +30,14 @@ TEST_CASE_METHOD(Grid, "grid_sample agrees with PyTorch inside and outside the i
   check_values(sample({linear, dt::Outside::reflection}), {2.4, 6.2, 5.9});
 }
 
+TEST_CASE_METHOD(Grid, "a coordinate that lies on an element has the slope to the next") {
+  const Tensor image = place(tensor_of({1, 1, 2, 3}, {1, 4, 2, 8, 5, 7}), "-,-,x,y");
+  const auto sampled = [&](const Tensor& at) { return dt::sum(dt::grid_sample(image, at, {.normalized = false})); };
+  check_values(dt::flatten(dt::grad(sampled)(place(tensor_of({1, 2, 2}, {0, 0, 1, 0})))), {3, 7, -2, 1});
+  const auto resampled = [&](const Tensor& at) { return dt::sum(dt::resample(vector({1, 4, 2}), at, 0)); };
+  check_values(dt::grad(resampled)(vector({0, 1, 2})), {3, -2, 0});
+}
+
 TEST_CASE_METHOD(Grid, "sliding_windows reads each tap, and overlap_add puts it back") {
   const dt::WindowOptions options{.stride = 2, .dilation = 2, .before = 1};
   const Tensor windows = dt::sliding_windows(vector({1, 2, 3, 4, 5, 6}), 2, 0, options);

@@ -17,12 +17,14 @@ struct FilterTaps {
     const Value below = build::floor(coordinates);
     indices = build::astype(below, DType::i64) + (steps - (reach - 1));
     const Value offsets = build::astype(steps - (reach - 1), coordinates.dtype());
-    const Value d = build::abs(offsets - (coordinates - below)) / options.stretch;
+    // Neither `abs` nor `relu`, whose slopes of 0 at 0 would leave a whole coordinate without a gradient.
+    const Value ahead = offsets - (coordinates - below);
+    const Value d = build::where(offsets > 0, ahead, -ahead) / options.stretch;
     const Value zero = build::number(d, 0);
     const double a = options.cubic_slope;
     weights = is_cubic ? build::where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1,
                                       build::where(d < 2, (((d - 5) * d + 8) * d - 4) * a, zero))
-                       : build::relu(1 - d);
+                       : build::where(d > 1, zero, 1 - d);
   }
 
   void drop_outside(std::int64_t size) {
