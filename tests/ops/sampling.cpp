@@ -38,6 +38,20 @@ TEST_CASE_METHOD(Grid, "a coordinate that lies on an element has the slope to th
   check_values(dt::grad(resampled)(vector({0, 1, 2})), {3, -2, 0});
 }
 
+TEST_CASE_METHOD(Grid, "what is not finite reaches only the samples that read it") {
+  using enum dt::Interpolation;
+  const auto sample = [&](double corner, double column, const dt::GridSampleOptions& options) {
+    const Tensor image = place(tensor_of({1, 1, 2, 2}, {1, 4, 2, corner}), "-,-,x,y");
+    return dt::flatten(dt::grid_sample(image, place(tensor_of({1, 1, 2}, {column, 1})), options));
+  };
+  for (const dt::Interpolation interpolation : {nearest, linear, cubic}) {
+    check_values(sample(not_a_number, 9, {interpolation}), {0});
+    check_values(sample(7, infinity, {interpolation, dt::Outside::border, true}), {7});
+    if (interpolation != nearest) check_values(sample(7, not_a_number, {interpolation}), {not_a_number});
+  }
+  check_values(dt::resample(vector({not_a_number, 2, 2, 2, 2}), vector({1.75}), 0, {.stretch = 1.5}), {2});
+}
+
 TEST_CASE_METHOD(Grid, "sliding_windows reads each tap, and overlap_add puts it back") {
   const dt::WindowOptions options{.stride = 2, .dilation = 2, .before = 1};
   const Tensor windows = dt::sliding_windows(vector({1, 2, 3, 4, 5, 6}), 2, 0, options);

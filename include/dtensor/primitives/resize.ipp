@@ -8,11 +8,19 @@
 
 namespace dtensor::detail {
 
+inline Value clamped_indices(Value indices, std::int64_t size) {
+  if (size == 0) throw Error("an axis that is empty has nothing to read between. Pass at least one element.");
+  return build::clip(indices, build::number(indices, 0), build::number(indices, size - 1));
+}
+
 /// The elements that each coordinate reads, along a new first axis. Indices may lie past the edges.
 struct FilterTaps {
   FilterTaps(Value coordinates, const ResampleOptions& options) {
+    constexpr double farthest = 0x1p62;  // So that no index wraps.
+    coordinates = build::clip(coordinates, build::number(coordinates, -farthest), build::number(coordinates, farthest));
     const bool is_cubic = options.interpolation == Interpolation::cubic;
-    const auto reach = static_cast<std::int64_t>(std::ceil((is_cubic ? 2 : 1) * options.stretch));
+    const int radius = is_cubic ? 2 : 1;
+    const auto reach = static_cast<std::int64_t>(std::ceil(radius * options.stretch));
     const Value steps = build::iota(coordinates.graph(), prefixed(2 * reach, Shape::filled(coordinates.rank(), 1)), 0);
     const Value below = build::floor(coordinates);
     indices = build::astype(below, DType::i64) + (steps - (reach - 1));
@@ -20,25 +28,28 @@ struct FilterTaps {
     // Neither `abs` nor `relu`, whose slopes of 0 at 0 would leave a whole coordinate without a gradient.
     const Value ahead = offsets - (coordinates - below);
     const Value d = build::where(offsets > 0, ahead, -ahead) / options.stretch;
-    const Value zero = build::number(d, 0);
     const double a = options.cubic_slope;
-    weights = is_cubic ? build::where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1,
-                                      build::where(d < 2, (((d - 5) * d + 8) * d - 4) * a, zero))
-                       : build::where(d > 1, zero, 1 - d);
+    weights =
+        is_cubic ? build::where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a) : 1 - d;
+    is_read = build::number(d, true);
+    keep_only(build::logical_not(d > radius));
   }
 
-  void drop_outside(std::int64_t size) {
-    weights = build::where(build::logical_and(indices >= 0, indices < size), weights, build::number(weights, 0));
+  void keep_only(Value kept) {
+    is_read = build::logical_and(is_read, kept);
+    weights = build::where(kept, weights, build::number(weights, 0));
+  }
+  void drop_outside(std::int64_t size) { keep_only(build::logical_and(indices >= 0, indices < size)); }
+
+  /// Within the edges, or -1 for a tap that was dropped, since a weight of 0 would not hide a NaN.
+  [[nodiscard]] Value places(std::int64_t size) const {
+    return build::where(is_read, clamped_indices(indices, size), build::number(indices, -1));
   }
 
   Value indices;
   Value weights;
+  Value is_read;
 };
-
-inline Value clamped_indices(Value indices, std::int64_t size) {
-  if (size == 0) throw Error("an axis that is empty has nothing to read between. Pass at least one element.");
-  return build::clip(indices, build::number(indices, 0), build::number(indices, size - 1));
-}
 
 /// Mirrors coordinates or indices at `low` and `low + span`, until they lie between the two.
 inline Value mirrored_between(Value x, double low, double span) {
@@ -46,7 +57,7 @@ inline Value mirrored_between(Value x, double low, double span) {
   return span == 0 ? x * 0 : span + low - build::abs(within - span);
 }
 
-/// The taps of one spatial axis of `grid_sample`, all within the image.
+/// The taps of one spatial axis of `grid_sample`.
 inline FilterTaps grid_taps(Value coordinates, std::int64_t size, const GridSampleOptions& options) {
   const double low = options.align_corners ? 0 : -0.5;
   const double span = static_cast<double>(size) - (options.align_corners ? 1 : 0);
@@ -58,11 +69,11 @@ inline FilterTaps grid_taps(Value coordinates, std::int64_t size, const GridSamp
   if (options.interpolation == Interpolation::nearest) {
     taps.indices = build::expand_dims(build::astype(build::round(inside(coordinates)), DType::i64), 0);
     taps.weights = build::full(coordinates.graph(), taps.indices.shape(), 1, coordinates.dtype());
+    taps.is_read = build::number(coordinates, true);
   } else if (options.outside == Outside::reflection) {
     taps.indices = build::astype(inside(build::astype(taps.indices, DType::f64)), DType::i64);
   }
   if (options.outside == Outside::zeros) taps.drop_outside(size);
-  taps.indices = clamped_indices(taps.indices, size);
   return taps;
 }
 
@@ -88,7 +99,7 @@ DTENSOR_INLINE Value resample(Value x, Value coordinates, int axis, const Resamp
   Shape spread = taps.weights.shape();
   spread.resize(x.rank() - axis + 1, 1);
   const Value inexact = to_inexact(x);
-  const Value read = widen(gather(inexact, clamped_indices(taps.indices, size), {axis}));
+  const Value read = widen(gather(inexact, taps.places(size), {axis}));
   return astype(sum(read * reshape(astype(taps.weights, real_dtype(read.dtype())), spread), axis), inexact.dtype());
 }
 
@@ -129,7 +140,9 @@ DTENSOR_INLINE Value grid_sample(Value x, Value grid, const GridSampleOptions& o
   for (int dim = 0; dim < dims; ++dim) {
     const std::int64_t size = x.shape()[2 + dim];
     const FilterTaps taps = grid_taps(squeeze(slice_axis(grid, 2, dims - 1 - dim, dims - dim), 2), size, options);
-    indices = flatten(expand_dims(indices, 1) * size + taps.indices, 0, 1);
+    const Value outer = expand_dims(indices, 1);
+    const Value inner = taps.places(size);
+    indices = flatten(where(minimum(outer, inner) < 0, number(x, -1), outer * size + inner), 0, 1);
     weights = flatten(expand_dims(weights, 1) * taps.weights, 0, 1);
   }
   const std::int64_t count = indices.shape()[0];
