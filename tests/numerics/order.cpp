@@ -156,6 +156,8 @@ TEST_CASE_METHOD(Numerics, "quantiles and interpolation are NumPy's", "[order]")
       },
       tensor_of({2, 2, 1}, {7, 2, 10, 3}));
   CHECK(error_code_of([&] { dt::to_host(dt::quantile(x, 1.5)); }) == ErrorCode::out_of_range);
+  const auto beyond = dt::compile(cpu, [](const Tensor& t) { return dt::quantile(t, 1.5); });
+  CHECK(error_code_of([&] { dt::to_host(beyond(x)); }) == ErrorCode::out_of_range);
   CHECK_THROWS_WITH(dt::to_host(dt::percentile(x, {5.0, not_a_number})), mentions("between 0 and 100"));
   check_values(dt::searchsorted(vector({1, 2, 3}, DType::i32), 2.5), {2}, DType::i64);
   check_values(dt::interp(vector({0, 1, 1.5, 2.75, 3, 9, not_a_number}), vector({1, 2, 3}), vector({3, 2, 0})),

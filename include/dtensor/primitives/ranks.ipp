@@ -137,7 +137,8 @@ DTENSOR_INLINE Value quantile(Value x, Value q, double whole, const Axes& axes, 
   const Value sorted = sort(reshape(transpose(x, order), rows), axis, false);
 
   Value share = astype(q, DType::f64) / whole;
-  if (!constant_value(q)) {
+  const std::optional<Scalar> known = constant_value(q);
+  if (!known || !(known->as<double>() >= 0 && known->as<double>() <= whole)) {
     share = checked(x.mesh() && !share.mesh() ? x.graph().on_mesh(share, *x.mesh()) : share,
                     logical_not(all(logical_and(share >= 0, share <= 1), all_axes)), ErrorCode::out_of_range,
                     fmt::format("q must lie between 0 and {}.", whole));
