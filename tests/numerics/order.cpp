@@ -164,6 +164,23 @@ TEST_CASE_METHOD(Numerics, "quantiles and interpolation are NumPy's", "[order]")
                {3, 3, 2.5, 0.5, 0, 0, not_a_number});
 }
 
+TEST_CASE_METHOD(Numerics, "large integers are searched and interpolated exactly", "[order]") {
+  const Tensor times = vector({0, 10, 20}, DType::i64) + 1'700'000'000;
+  check_values(dt::interp(times + 4, times, vector({0, 1, 3})), {0.4, 1.8, 3});
+  constexpr std::int64_t large = std::int64_t{1} << 60U;
+  const Tensor ids = vector({0, 1, 2}, DType::u64) + large;
+  check_values(dt::searchsorted(ids, large + 2), {2}, DType::i64);
+  check_values(dt::searchsorted(ids, -1), {0}, DType::i64);
+  check_values(dt::searchsorted(dt::astype(ids, DType::i64), ids * vector({8, 1, 1}, DType::u64)), {3, 1, 2},
+               DType::i64);
+}
+
+TEST_CASE_METHOD(Numerics, "interp gives its points back, whatever their neighbours are", "[order]") {
+  check_values(
+      dt::interp(vector({-1, 0, 0.5, 2, 2.5, 3}), vector({0, 1, 2, 3}), vector({5, not_a_number, infinity, 7})),
+      {5, 5, not_a_number, infinity, infinity, 7});
+}
+
 TEST_CASE_METHOD(Numerics, "unique, nonzero and extract find what plain loops find", "[order]") {
   const int seed = GENERATE(range(0, 8));
   dice = Random(seed);

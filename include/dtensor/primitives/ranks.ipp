@@ -107,6 +107,13 @@ DTENSOR_INLINE Value searchsorted(Value sorted, Value values, SearchSide side) {
   if (sorted.rank() != 1)
     throw Error("the sorted tensor has shape {}, but needs rank 1. Use vmap for several.", sorted.shape());
   require_real(promote(sorted.dtype(), values.dtype()));
+  if (is_integer(sorted.dtype()) && is_integer(values.dtype()) && is_float(promote(sorted.dtype(), values.dtype()))) {
+    // No dtype holds both u64 and a signed one. A value with its top bit set lies beyond all that is sorted.
+    const bool is_below = sorted.dtype() == DType::u64;
+    const DType common = is_below ? DType::u64 : DType::i64;
+    return where(astype(values, DType::i64) < 0, number(values, is_below ? 0 : sorted.shape()[0]),
+                 searchsorted(sorted, astype(values, common), side));
+  }
   // Integers meet other numbers in a dtype that holds both.
   const bool is_mixed = is_float(sorted.dtype()) != is_float(values.dtype());
   DType dtype = is_mixed ? DType::f64 : promote(sorted.dtype(), values.dtype());
@@ -160,17 +167,23 @@ DTENSOR_INLINE Value interp(Value x, Value xp, Value fp) {
   if (xp.rank() != 1 || fp.shape() != xp.shape() || xp.shape()[0] == 0) {
     throw Error("xp {} and fp {} must be vectors of one length, and not empty.", xp.shape(), fp.shape());
   }
-  const DType dtype = floating(common_dtype(std::array{to_float(xp), x}));
+  const DType dtype = promote(floating(common_dtype(std::array{to_float(xp), x})), fp.dtype());
+  // f32 does not tell large integers apart, such as times.
+  const bool has_integers = !is_float(xp.dtype()) || (!is_float(x.dtype()) && !x.type().weak);
+  const DType wide = has_integers ? DType::f64 : widened(real_dtype(dtype));
   const std::int64_t size = xp.shape()[0];
-  xp = astype(xp, widened(dtype));
-  const Value values = widen(to_inexact(fp));
+  require_real(x.dtype());
+  std::tie(x, xp, fp) = std::tuple(astype(x, wide), astype(xp, wide), astype(fp, promote(wide, dtype)));
   const Value widths = diff(xp, 1, 0);
-  const Value slopes = pad_axis(diff(values, 1, 0) / where(widths > 0, widths, number(x, 1)), 0, 0, 1);
-  const Value piece = searchsorted(slice_axis(xp, 0, 1, size), astype(x, xp.dtype()), SearchSide::right);
+  // An infinity lasts until the next point.
+  const Value rises = where(isfinite(slice_axis(fp, 0, 0, -1)), diff(fp, 1, 0), slice_axis(fp, 0, 1, size));
+  const Value slopes = pad_axis(rises / where(widths > 0, widths, number(x, 1)), 0, 0, 1);
+  const Value piece = searchsorted(slice_axis(xp, 0, 1, size), x, SearchSide::right);
   const auto point = [&](std::int64_t i) { return squeeze(slice_axis(xp, 0, i, i + 1), 0); };
-  const Value inside = clip(astype(x, widened(dtype)), point(0), point(size - 1));
-  const Value result = gather(values, piece, {}) + gather(slopes, piece, {}) * (inside - gather(xp, piece, {}));
-  return astype(result, promote(dtype, fp.dtype()));
+  const Value offset = clip(x, point(0), point(size - 1)) - gather(xp, piece, {});
+  const Value slope = gather(slopes, piece, {});
+  const Value rise = where(logical_or(offset > 0, isfinite(slope)), slope, number(x, 0)) * offset;
+  return astype(gather(fp, piece, {}) + rise, dtype);
 }
 
 }  // namespace build
