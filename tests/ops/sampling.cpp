@@ -70,6 +70,8 @@ TEST_CASE_METHOD(Grid, "gather_nd reads tuples, and checks each index against it
   CHECK(error_code_of([&] {
           dt::to_host(gathered(integers({1, 2}, {0, 5}), 0)(draw({3, 5})));
         }) == ErrorCode::out_of_range);
+  const Tensor wrapped = dt::astype(place(integers({1, 1}, {-1})), DType::u64);
+  CHECK(error_code_of([&] { dt::to_host(dt::gather_nd(draw({3}), wrapped)); }) == ErrorCode::out_of_range);
 }
 
 TEST_CASE_METHOD(Grid, "scatter_nd combines repeated updates as a loop does") {

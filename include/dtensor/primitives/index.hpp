@@ -38,6 +38,8 @@ Value one_hot(Value indices, std::int64_t num_classes);
 
 /// Throws Error unless `indices` has an integer dtype. `name` is for the error.
 void require_integers(Value indices, std::string_view name);
+/// As i64, with the negative ones counted from the end. The call fails unless all lie on an axis of `size`.
+Value checked_indices(Value indices, std::int64_t size);
 /// A place along `axis` of `shape`, as i64: of rank 0, or from [batch] made to broadcast to `shape` along its first
 /// axis. The call fails unless it lies in [0, last].
 Value checked_position(Value position, std::string_view name, const Shape& shape, int axis,

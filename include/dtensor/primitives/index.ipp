@@ -132,14 +132,6 @@ struct ReplacePicks final : PickingPrimitive {
   }
 };
 
-/// Negative ones count from the end.
-inline Value checked_indices(Value indices, std::int64_t size) {
-  build::require_integers(indices, "indices");
-  if (is_unsigned(indices.dtype())) return build::check_range(indices, 0, size);
-  const Value checked = build::check_range(indices, -size, size);
-  return build::where(checked < 0, checked + size, checked);
-}
-
 inline void require_equal_off_axis(Value x, Value other, std::string_view name, int axis) {
   if (other.rank() != x.rank() || shape_of_picks(x.shape(), axis, {other.shape()[axis]}) != other.shape()) {
     throw Error(
@@ -184,6 +176,13 @@ DTENSOR_INLINE void require_integers(Value indices, std::string_view name) {
   if (!is_integer(indices.dtype())) {
     throw Error("{} has dtype {}, but must be of integers. Convert with astype.", name, indices.dtype());
   }
+}
+
+DTENSOR_INLINE Value checked_indices(Value indices, std::int64_t size) {
+  require_integers(indices, "indices");
+  if (is_unsigned(indices.dtype())) return check_range(indices, 0, size);
+  const Value checked = check_range(indices, -size, size);
+  return where(checked < 0, checked + size, checked);
 }
 
 DTENSOR_INLINE Value checked_position(Value position, std::string_view name, const Shape& shape, int axis,

@@ -7,12 +7,6 @@
 
 namespace dtensor::detail {
 
-/// Checked, as i64, and with the negative ones counted from the end.
-inline Value indices_from_start(Value indices, std::int64_t size) {
-  const Value checked = build::check_range(indices, -size, size);
-  return build::where(checked < 0, checked + size, checked);
-}
-
 /// A tensor as a table, and tuples of indices as its row numbers.
 struct TupleRows {
   /// The first `batch_dims` dimensions of both go together, and the tuples index those of `x` that follow.
@@ -33,7 +27,7 @@ struct TupleRows {
       }
       const auto entry = [&](int i) { return build::squeeze(build::slice_axis(indices, -1, i, i + 1), -1); };
       rows = rows * size + (dim < batch_dims ? build::iota(x.graph(), picks, dim)
-                                             : indices_from_start(entry(dim - batch_dims), size));
+                                             : build::checked_indices(entry(dim - batch_dims), size));
     }
     const Shape row = std::span(x.shape()).subspan(indexed);
     table = build::reshape(x, prefixed(Shape(std::span(x.shape()).first(indexed)).elements(), row));
@@ -92,7 +86,7 @@ DTENSOR_INLINE Value scatter_reduce(Value x, Value indices, Value updates, int a
   const Value replaced = put_along_axis(x, indices, updates, axis);
   if (reduction == ScatterReduction::replace) return replaced;
   updates = astype(updates, x.dtype());
-  indices = indices_from_start(indices, x.shape()[axis]);
+  indices = checked_indices(indices, x.shape()[axis]);
   if (reduction == ScatterReduction::add) return x + scatter_sum(indices, updates, {axis, true}, x.shape());
   // Once the updates are sorted by index, the last of each run holds all of them, and it is the one that is kept.
   const Value order = argsort(indices, axis, false);
