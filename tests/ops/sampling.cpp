@@ -97,6 +97,7 @@ TEST_CASE_METHOD(Grid, "scatter_nd combines repeated updates as a loop does") {
 
 TEST_CASE_METHOD(Grid, "running results cross the borders of shards") {
   check_values(dt::cumprod(vector({1, 2, 3, -1, 2, 0, 5}), 0), {1, 2, 6, -6, -12, 0, 0});
+  check_values(dt::cumprod(vector({100, 100}, DType::u8), 0), {100, 10'000}, DType::i64);
   check_values(dt::logcumsumexp(vector({-infinity, 0, 0, 1000}), 0), {-infinity, 0, std::log(2), 1000});
   check_values(dt::grad([](const Tensor& x) { return dt::sum(dt::cumprod(x, 0)); })(vector({2, 0, 3})), {1, 8, 0});
 }

@@ -17,12 +17,13 @@ TensorWithLayout<B> associative_scan(const Combine& combine, TensorWithLayout<B>
   return x;
 }
 
-/// Inclusive running products, in the dtype of `x`.
+/// Inclusive running products, in the dtype that `prod` gives.
 template <Backend B>
 TensorWithLayout<B> cumprod(const TensorWithLayout<B>& x, int axis) {
   using Tensor = TensorWithLayout<B>;
   const auto times = [](const Tensor& a, const Tensor& b) { return a * b; };
-  return astype(associative_scan(times, astype(x, detail::widened(x.dtype())), axis), x.dtype());
+  const DType dtype = detail::total_dtype(x.dtype());
+  return astype(associative_scan(times, astype(x, detail::widened(dtype)), axis), dtype);
 }
 
 /// log(cumsum(exp(x))), without overflow. Integers give f32.
