@@ -127,6 +127,27 @@ TEST_CASE_METHOD(Grid, "recurrent layers and their gradients agree with PyTorch"
   check(dt::lstm<dt::Cpu>, 4, {-0.02458027, 0.3531197, -0.128874, 0.08065449}, {-0.0008782491, -0.09335331});
 }
 
+TEST_CASE_METHOD(Grid, "recurrent layers ignore padding, promote their state, and name what does not fit") {
+  const dt::RecurrentWeights<dt::Cpu> weights{draw({2, 1}), draw({2, 2})};
+  const auto slope = [&](double padding) {
+    const Tensor x = place(tensor_of({2, 2, 1}, {1, 2, 3, padding}), "x,y,-");
+    const auto total = [&](const dt::RecurrentWeights<dt::Cpu>& w) {
+      return dt::sum(dt::rnn(x, w, {}, {.lengths = vector({2, 1}, DType::i32)}).outputs);
+    };
+    return dt::to_host(dt::grad(total)(weights).input);
+  };
+  CHECK_CLOSE(slope(not_a_number), slope(0));
+
+  const Tensor x = draw({3, 1, 1});
+  CHECK(dt::rnn(x, weights, {draw({1, 2}, "", DType::f16)}).outputs.dtype() == DType::f32);
+  CHECK(dt::rnn(x, {weights.input, draw({2, 2}, "", DType::f64)}).outputs.dtype() == DType::f64);
+  CHECK_THROWS_WITH(dt::rnn(x, weights, {draw({2})}), mentions("rnn: the first hidden state has shape [2]"));
+  CHECK_THROWS_WITH(dt::rnn(x, weights, {.cell = draw({1, 2})}), mentions("only an LSTM"));
+  CHECK_THROWS_WITH(dt::rnn(x, weights, {}, {.lengths = vector({1, 2}, DType::i32)}), mentions("lengths has shape"));
+  CHECK_THROWS_WITH(dt::lstm(x, {.input = draw({8, 1}), .hidden = draw({8, 2}), .peepholes = draw({7})}),
+                    mentions("peepholes has shape"));
+}
+
 TEST_CASE_METHOD(Grid, "a tensor keeps its runtime while its backend is erased") {
   const auto doubled = dt::erase_backend(vector({1, 2, 3})) * 2;
   check_values(dt::restore_backend(doubled, cpu), {2, 4, 6});

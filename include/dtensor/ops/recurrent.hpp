@@ -4,6 +4,7 @@
 #include <dtensor/ops/creation.hpp>
 #include <dtensor/ops/elementwise.hpp>
 #include <dtensor/ops/linalg.hpp>
+#include <dtensor/ops/reduce.hpp>
 #include <dtensor/ops/shape.hpp>
 
 namespace dtensor {
@@ -66,6 +67,13 @@ TensorWithLayout<B> gate_of(const TensorWithLayout<B>& x, int index, int count) 
   return slice_axis(x, -1, x.size(-1) / count * index, x.size(-1) / count * (index + 1));
 }
 
+/// With zeros past the `lengths`, since a NaN there would reach the gradients.
+template <Backend B>
+TensorWithLayout<B> without_padding(const TensorWithLayout<B>& x, const TensorWithLayout<B>& lengths) {
+  const auto times = cumsum(ones_like(slice_axis(x, 2, 0, 1), DType::i64), 0) - 1;
+  return where(times < expand_dims(lengths, 1), x, 0);
+}
+
 /// `step(state, what the input adds to the gates)` gives the next state.
 template <Backend B, class Step>
 Recurrence<B> recur(const char* op, int gates, const TensorWithLayout<B>& x, const RecurrentWeights<B>& weights,
@@ -77,11 +85,33 @@ Recurrence<B> recur(const char* op, int gates, const TensorWithLayout<B>& x, con
     throw Error("{}: x {} must be [time, batch, features], and the weights {} and {} [{} h, features] and [{} h, h].",
                 op, x.shape(), weights.input.shape(), square, gates, gates);
   }
-  const Tensor inputs = affine(x, weights.input, weights.input_bias);
+  const Shape state_shape{x.size(1), square[1]};
+  const auto require_shape = [&](const char* name, const Tensor& given, const Shape& wanted) {
+    if (given.has_value() && given.shape() != wanted)
+      throw Error("{}: {} has shape {}, but needs {} for x {} and {} units.", op, name, given.shape(), wanted,
+                  x.shape(), square[1]);
+  };
+  require_shape("input_bias", weights.input_bias, {square[0]});
+  require_shape("hidden_bias", weights.hidden_bias, {square[0]});
+  require_shape("peepholes", weights.peepholes, {3 * square[1]});
+  require_shape("the first hidden state", first.hidden, state_shape);
+  require_shape("the first cell", first.cell, state_shape);
+  require_shape("lengths", options.lengths, {x.size(1)});
+  const bool has_cell = gates == 4;
+  if (!has_cell && (first.cell.has_value() || weights.peepholes.has_value()))
+    throw Error("{}: only an LSTM has a cell and peepholes. Leave them out.", op);
+
+  const Tensor inputs =
+      affine(options.lengths.has_value() ? without_padding(x, options.lengths) : x, weights.input, weights.input_bias);
+  DType dtype = inputs.dtype();
+  for (const Tensor& part : {weights.hidden, weights.hidden_bias, weights.peepholes, first.hidden, first.cell}) {
+    if (part.has_value()) dtype = promote(dtype, part.dtype());
+  }
   const DefaultMesh here(inputs.mesh());
-  const Tensor blank = zeros(x.runtime(), {x.size(1), square[1]}, inputs.dtype());
-  if (!first.hidden.has_value()) first.hidden = blank;
-  if (!first.cell.has_value() && gates == 4) first.cell = blank;
+  const auto start = [&](const Tensor& given) {
+    return given.has_value() ? astype(given, dtype) : zeros(x.runtime(), state_shape, dtype);
+  };
+  first = {start(first.hidden), has_cell ? start(first.cell) : Tensor()};
   const auto round = [&](const RecurrentState<B>& state, const std::pair<Tensor, Tensor>& input_and_time) {
     RecurrentState<B> next = step(state, input_and_time.first);
     if (!options.lengths.has_value()) return std::pair(next, next.hidden);
