@@ -212,6 +212,16 @@ TEST_CASE("factors are orthonormal at any rank and any scale", "[linalg]") {
   }
 }
 
+TEST_CASE("q stays orthonormal where what is left of a column underflows", "[linalg]") {
+  const dt::Runtime<BareCpu> bare({.devices = 1});
+  const DType dtype = GENERATE(DType::f32, DType::f64, DType::c64, DType::c128);
+  for (const auto& [m, n] : {std::pair(130, 70), {600, 67}}) {
+    Dense ones(m, n);
+    std::ranges::fill(ones.entries, 1);
+    ratios_on(bare, "x=1", "-,-", dtype).check_factors(ones.as(dtype));
+  }
+}
+
 TEST_CASE("large matrices pass LAPACK's ratios", "[linalg][long]") {
   const dt::Runtime<dt::Cpu> cpu({.devices = 4});
   const dt::Runtime<BareCpu> bare({.devices = 1});

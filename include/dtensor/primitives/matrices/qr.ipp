@@ -22,15 +22,16 @@ struct Householder final : MatrixPrimitive {
     const auto step = [&](Value j, ValueSpan now) -> Values {
       const Value row = row_numbers(a);
       const Value column = column_numbers(a);
-      const Value x = only_where(row >= j, column_at(now[0], j));
-      const Value scale = one_if_zero(max(abs(x), -2, true));
-      const Value length = norm(x / scale, -2, true) * scale;
+      const Value below = only_where(row >= j, column_at(now[0], j));
+      // What is left of a dependent column may be subnormal, and too coarse for an orthogonal reflection.
+      const Value scale = one_if_zero(max(abs(below), -2, true));
+      const Value x = below / scale;
       const Value alpha = row_at(x, j);
-      const Value beta = -copysign(length, real(alpha));
+      const Value beta = -copysign(norm(x, -2, true), real(alpha));
       const Value tau = (beta - alpha) / one_if_zero(beta);
       const Value v = where(equal(row, j), number(x, 1), x / one_if_zero(alpha - beta));
       const Value dots = matmul(adjoint(v), now[0]);
-      const Value kept = where(row > j, v, where(equal(row, j), beta, column_at(now[0], j)));
+      const Value kept = where(row > j, v, where(equal(row, j), beta * scale, column_at(now[0], j)));
       const Value earlier = matmul(now[1], adjoint(only_where(column < j, dots)));
       return {where(column > j, now[0] - v * (conj(tau) * dots), where(equal(column, j), kept, now[0])),
               where(equal(column, j), tau * where(equal(row_numbers(now[1]), j), number(x, 1), -earlier), now[1])};
