@@ -243,6 +243,14 @@ TEST_CASE("sparse gradients can be unused, given, and taken twice", "[sparse]") 
   CHECK_CLOSE(dt::to_host(dt::grad(through)(dt::to_dense(a))), dt::to_host(dt::to_dense(a) * 2));
 }
 
+TEST_CASE("a sparse sum over no axes is not taken for a transpose", "[sparse]") {
+  const Cpu cpu({.devices = 2});
+  const Sparse a = example(cpu, "-,x");
+  const Tensor b = dt::distribute(cpu, counting({4, 2}), {pair_mesh, "-,x"});
+  const auto product = dt::compile(cpu, [&](const Sparse& x) { return dt::matmul(dt::sparse_sum(x, {}), b); });
+  CHECK_CLOSE(dt::to_host(product(a)), dt::to_host(dt::matmul(a, b)));
+}
+
 TEST_CASE("seeded compiled chains of sparse ops match dense ones, as do their gradients", "[sparse]") {
   const Cpu cpu({.devices = 8});
   for (int seed = 0; seed < 12; ++seed) {

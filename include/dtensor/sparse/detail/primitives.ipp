@@ -282,7 +282,8 @@ DTENSOR_INLINE Value sum_entries(Value x, const Axes& axes, bool keepdims, bool 
   }
   if (sparse && (dims.empty() || dims[0] >= x.type().sparse_rank))
     throw Error("axes {} leave no indexed dimension, so the result cannot be sparse. Use sum.", axes);
-  return emit(Project(dims, sparse), {astype(x, total_dtype(x.dtype()))});
+  x = astype(x, total_dtype(x.dtype()));
+  return sparse && summed.empty() ? x : emit(Project(dims, sparse), {x});
 }
 
 DTENSOR_INLINE Value entry_count(Value x) {
