@@ -34,23 +34,23 @@ inline Value split_matrix(Value x, const AxisList& rows, const AxisList& columns
 /// The distinct rows (`dim` 0) or columns of `keys`, ascending. The keys then count among those, and keep their order.
 inline Numbers renumber(Numbers& keys, std::int64_t width, int dim) {
   const auto name = [&](std::int64_t key) { return dim == 0 ? key / width : key < width ? key : key % width; };
-  Numbers named(keys.size());
-  std::ranges::transform(keys, named.begin(), name);
-  if (keys.empty()) return named;
-  const auto [low, high] = std::ranges::minmax(named);
-  Numbers ranks(high - low < 8 * std::ssize(keys) ? high - low + 1 : 0);  // Where a table beats sorting.
-  if (ranks.empty()) {
-    std::ranges::sort(named);
-    named.erase(std::unique(named.begin(), named.end()), named.end());
-  } else {
-    for (const std::int64_t each : std::exchange(named, {})) ranks[each - low] = 1;
-    for (std::int64_t i = 0; i < std::ssize(ranks); ++i) {
-      if (std::exchange(ranks[i], std::ssize(named)) != 0) named.push_back(low + i);
-    }
+  std::int64_t low = keys.empty() ? 0 : name(keys[0]), high = low;
+  for (const auto key : keys) std::tie(low, high) = std::pair(std::min(low, name(key)), std::max(high, name(key)));
+  const bool sorts = (high - low) / 64 > std::ssize(keys);  // Otherwise it is faster to set a bit for each name.
+  std::vector<std::uint64_t> bits(sorts ? 0 : (high - low) / 64 + 1);
+  const auto bit = [&](std::int64_t i) { return std::uint64_t{1} << ((i - low) % 64); };
+  Numbers named, ranks;  // Those of the first name in each word of bits.
+  for (const auto key : keys) sorts ? named.push_back(name(key)) : void(bits[(name(key) - low) / 64] |= bit(name(key)));
+  std::ranges::sort(named);
+  named.erase(std::unique(named.begin(), named.end()), named.end());
+  for (std::uint64_t rest : bits) {
+    ranks.push_back(std::ssize(named));
+    for (; rest != 0; rest &= rest - 1) named.push_back(low + 64 * (std::ssize(ranks) - 1) + std::countr_zero(rest));
   }
   for (std::int64_t& key : keys) {
-    const std::int64_t old = name(key);
-    const std::int64_t rank = ranks.empty() ? std::ranges::lower_bound(named, old) - named.begin() : ranks[old - low];
+    const std::int64_t old = name(key), word = (old - low) / 64;
+    const std::int64_t rank = sorts ? std::ranges::lower_bound(named, old) - named.begin()
+                                    : ranks[word] + std::popcount(bits[word] & (bit(old) - 1));
     key += (rank - old) * (dim == 0 ? width : 1);
   }
   return named;
@@ -84,10 +84,10 @@ class Route {
         worker.keys = keep(bench, std::move(own));
       }
     });
-    for (const Numbers& message : batch.tell(std::move(requests))) {
+    for (requests = batch.tell(std::exchange(requests, {})); const Numbers& message : requests) {
       bytes_moved_ += message[0];
       for (auto next = message.begin() + 1; next != message.end(); next += 4 + next[3])
-        sides_[next[0]].parcels[{next[1], next[2]}].rows.assign(next + 4, next + 4 + next[3]);
+        sides_[next[0]].parcels[{next[1], next[2]}].rows = {next + 4, next + 4 + next[3]};
     }
     for (Side& side : sides_) list_owned(batch, side);
   }
@@ -151,7 +151,7 @@ class Route {
   struct Parcel {
     /// Where it is in the worker's compact array, and in the owner's list.
     Interval named, owned;
-    Numbers rows;
+    std::span<const std::int64_t> rows;  // Only while the route is made.
   };
   struct Side {
     int tensor = 0;
@@ -167,8 +167,7 @@ class Route {
     return side.is_written ? widened(types_.back()->stored.dtype) : types_[side.tensor]->stored.dtype;
   }
   List keep(Workbench& bench, Numbers numbers) const {
-    if (!of_matrix() || numbers.empty()) return {std::move(numbers)};
-    return {{}, bench.upload(numbers)};
+    return of_matrix() && !numbers.empty() ? List{{}, bench.upload(numbers)} : List{std::move(numbers)};
   }
 
   void set_interior_aside(Worker& worker, Numbers& keys, int position) const {
@@ -216,7 +215,7 @@ class Route {
       if (parcel.rows.empty()) continue;
       Numbers& list = lists[dense.sharing->buffer(ends.second)];
       parcel.owned = {std::ssize(list), std::ssize(list) + std::ssize(parcel.rows)};
-      std::ranges::copy(std::exchange(parcel.rows, Numbers()), std::back_inserter(list));
+      list.insert(list.end(), parcel.rows.begin(), parcel.rows.end());
     }
     for (Workbench& bench : Workbench::for_each_lane(batch, dense))
       side.owned.push_back(keep(bench, std::move(lists[side.owned.size()])));
