@@ -49,9 +49,10 @@ void analyse(const dt::Runtime<B>& runtime, const Settings& settings) {
 
   // The covariance matrix would square the condition number, and lose the small components.
   const auto pca = dt::compile(runtime, [&](const Tensor& x) {
-    const Tensor mean = dt::mean(x, 0);
-    const Tensor centred = x - mean;
-    const auto [u, s, vh] = dt::linalg::svd(centred);
+    // The singular values grow with the number of rows, past what f16 holds.
+    const Tensor wide = dt::astype(x, dt::promote(x.dtype(), dt::DType::f32));
+    const Tensor mean = dt::mean(wide, 0);
+    const auto [u, s, vh] = dt::linalg::svd(wide - mean);
     const Tensor components = dt::slice_axis(vh, 0, 0, count);
     return std::tuple(mean, dt::square(dt::astype(s, dt::DType::f64)) / (x.size(0) - 1), components);
   });
