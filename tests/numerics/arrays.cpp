@@ -66,6 +66,14 @@ TEST_CASE_METHOD(Numerics, "a subscript reads and writes as NumPy's does", "[arr
   CHECK_THROWS_WITH(dt::set_slice(dt::astype(x, DType::i32), "0", 0.5), mentions("cannot hold"));
 }
 
+TEST_CASE_METHOD(Numerics, "a walk through rows builds no plan for each", "[arrays]") {
+  const Tensor rows = place(counting({9, 2}), "(x,y),-");
+  dt::slice(rows, "0");
+  const std::int64_t plans = cpu.stats().plans_built;
+  for (int i = 1; i < 9; ++i) check_values(dt::slice(rows, fmt::format("{}", i)), {2.0 * i, 2.0 * i + 1});
+  CHECK(cpu.stats().plans_built == plans);
+}
+
 TEST_CASE_METHOD(Numerics, "each pad mode repeats as far as it is asked to", "[arrays]") {
   using enum dt::PadMode;
   const dt::PadMode mode = GENERATE(edge, reflect, symmetric, wrap);

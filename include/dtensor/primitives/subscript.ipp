@@ -64,11 +64,13 @@ struct Subscript {
   }
 };
 
+DTENSOR_INLINE Shape subscript_shape(std::string_view text, const Shape& whole) { return Subscript(text, whole).shape; }
+
 namespace build {
 
 DTENSOR_INLINE Value subscript(Value x, std::string_view text) {
   const Subscript parsed(text, x.shape());
-  return reshape(slice(x, parsed.starts, parsed.stops, parsed.steps), parsed.shape);
+  return slice(x, parsed.starts, parsed.stops, parsed.steps);
 }
 
 DTENSOR_INLINE Value with_subscript(Value x, std::string_view text, Value update) {
