@@ -5,7 +5,7 @@ target_link_libraries(dtensor-bench PRIVATE dtensor_examples)
 dtensor_program(dtensor-bench)
 if(TARGET dtensor::llm)
   target_compile_definitions(dtensor-bench PRIVATE DTENSOR_BENCH_LLM)
-  target_link_libraries(dtensor-bench PRIVATE dtensor::llm)
+  target_link_libraries(dtensor-bench PRIVATE dtensor::llm dtensor_llama_step)
 endif()
 
 foreach(backend IN ITEMS mpi cuda)

@@ -4,7 +4,7 @@ if(NOT dtensorUnicode_FOUND)
   set(advice "dtensor::llm needs PCRE2 and utf8proc. Install libpcre2-dev and libutf8proc-dev, or your system's names \
 for them, and configure again.")
   message(NOTICE ${advice})
-  foreach(program IN ITEMS dtensor-llm finetune gpt2)
+  foreach(program IN ITEMS dtensor-llm finetune gpt2 plan_llm)
     if(PROJECT_IS_TOP_LEVEL)
       add_custom_target(${program} COMMAND ${CMAKE_COMMAND} -E echo ${advice} COMMAND ${CMAKE_COMMAND} -E false VERBATIM)
     endif()

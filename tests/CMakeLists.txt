@@ -74,7 +74,7 @@ dtensor_example_test(mixture_of_experts "all-to-all.*step 60: mean squared error
   mixture_of_experts --devices 3 --steps 61)
 dtensor_test(plan LONG dtensor::dtensor nlohmann_json::nlohmann_json)
 target_compile_definitions(test_plan PRIVATE DTENSOR_GOLDEN_PLANS="${CMAKE_CURRENT_SOURCE_DIR}/plan/golden.txt")
-dtensor_test(train LONG dtensor_examples)
+dtensor_test(train dtensor_examples)
 add_test(NAME train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/train/command.sh $<TARGET_FILE:train_gpt>)
 
 dtensor_test(io dtensor::dtensor nlohmann_json::nlohmann_json dlpack::dlpack)

@@ -1,8 +1,10 @@
 // The cost of planning, and of a loop's rounds, whatever --devices says.
 #pragma once
-#include "common/llama_step.hpp"
 #include "harness.hpp"
 #include "large_gpt.hpp"
+#ifdef DTENSOR_BENCH_LLM
+#include "plan_llm/llama_step.hpp"
+#endif
 
 namespace bench {
 
@@ -21,10 +23,11 @@ inline Case planning_case(int blocks) {
   return {[=] { *report = gpt::explain_gradients(gpt::large_config(blocks), placement, 1024); }, check};
 }
 
+#ifdef DTENSOR_BENCH_LLM
 /// Llama-3 8B, with that many blocks, on 64 devices.
 inline Case automatic_case(int blocks) {
   const auto report = std::make_shared<dt::Report>();
-  const llama::Job job{.model = {.blocks = blocks}};
+  const llama::Job job{.model = llama::llama3_8b(blocks)};
   const dt::Mesh mesh("x=8,y=8");
   const auto check = [=] {
     const double sharded =
@@ -33,6 +36,7 @@ inline Case automatic_case(int blocks) {
   };
   return {[=] { *report = llama::plan_step(job, mesh).report; }, check};
 }
+#endif
 
 /// A million rounds of a small body, on one device.
 inline Case rounds_case() {
@@ -50,9 +54,11 @@ inline Case rounds_case() {
 
 inline void add_planning(Workloads& workloads) {
   workloads.push_back({"million_rounds", rounds_case, true});
+#ifdef DTENSOR_BENCH_LLM
   for (const int blocks : {32, 320}) {
     workloads.push_back({fmt::format("auto_shard/{}", blocks), [=] { return automatic_case(blocks); }, true});
   }
+#endif
   for (const int blocks : {8, 80, 800}) {
     workloads.push_back({fmt::format("plan_llm/{}", blocks), [=] { return planning_case(blocks); }, true});
   }

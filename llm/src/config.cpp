@@ -137,8 +137,7 @@ void read_windows(const Settings& file, const std::string& family, Config& confi
   }
 }
 
-Config read_folder_config(const ModelFiles& files) {
-  const Settings file = Settings::of_file(files, "config.json");
+Config read_json_config(const Settings& file) {
   const std::string family = file.text("model_type");
   if (!std::set<std::string_view>{"llama", "mistral", "qwen2", "qwen3", "smollm3"}.contains(family)) {
     file.refuse("model_type", "llama, mistral, qwen2, qwen3 and smollm3");
@@ -265,8 +264,10 @@ Config read_gguf_config(const ModelFiles& files) {
 }  // namespace
 
 Config read_config(const ModelFiles& files) {
-  return files.is_gguf() ? read_gguf_config(files) : read_folder_config(files);
+  return files.is_gguf() ? read_gguf_config(files) : read_json_config(Settings::of_file(files, "config.json"));
 }
+
+Config read_config_json(const std::string& path) { return read_json_config(Settings::of_path(path)); }
 
 HostTensor rotary_angles(const Config& config) {
   const std::int64_t pairs = config.depth / 2;

@@ -50,17 +50,24 @@ Settings::Settings(Json values, std::string origin) : values_(std::move(values))
   }
 }
 
+Settings Settings::of_path(const std::string& path) {
+  Json values = Json::parse(read_file(path), nullptr, false);
+  if (values.is_discarded()) {
+    throw Error(ErrorCode::corrupt_data, "{} is cut short, or is not JSON. Fetch it again.", path);
+  }
+  if (!nests_within(values, deepest)) {
+    throw Error(ErrorCode::corrupt_data, "{} nests more than {} levels deep. Fetch it again.", path, deepest);
+  }
+  return {std::move(values), path};
+}
+
 Settings Settings::of_file(const ModelFiles& files, const std::string& name) {
   const std::optional<std::string> path = files.find(name);
   if (!path) {
     throw Error(ErrorCode::not_found, "'{}' has no {}. Name a model's folder as Hugging Face has it, or a GGUF file.",
                 files.path(), name);
   }
-  Json values = Json::parse(read_file(*path), nullptr, false);
-  if (!nests_within(values, deepest)) {
-    throw Error(ErrorCode::corrupt_data, "{} nests more than {} levels deep. Fetch it again.", *path, deepest);
-  }
-  return {std::move(values), *path};
+  return of_path(*path);
 }
 
 Settings Settings::of_optional_file(const ModelFiles& files, const std::string& name) {

@@ -18,6 +18,7 @@ class Settings {
   /// Throws Error unless `values` is an object.
   Settings(Json values, std::string origin);
 
+  static Settings of_path(const std::string& path);
   /// A JSON file of the folder. Throws Error if there is none.
   static Settings of_file(const ModelFiles& files, const std::string& name);
   /// Likewise, but empty if there is none.

@@ -1,4 +1,4 @@
-dtensor_test(llm FOLDER . EXTERNAL dtensor::llm nlohmann_json::nlohmann_json)
+dtensor_test(llm FOLDER . EXTERNAL LONG dtensor::llm dtensor_llama_step nlohmann_json::nlohmann_json)
 target_compile_definitions(test_llm PRIVATE DTENSOR_LLM_REFERENCE="${CMAKE_CURRENT_SOURCE_DIR}/reference.json")
 
 function(dtensor_llm_command_test name)

@@ -48,6 +48,8 @@ struct Config {
 /// From config.json, or from a GGUF file's metadata. Throws Error if that is malformed, and names an architecture or a
 /// setting that is not implemented.
 Config read_config(const ModelFiles& files);
+/// Likewise from a config.json alone, under any name.
+Config read_config_json(const std::string& path);
 
 /// The f64 angles [2, depth / 2] by which the pairs turn at position 1: negated, and then as they are.
 HostTensor rotary_angles(const Config& config);

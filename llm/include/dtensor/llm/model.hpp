@@ -7,7 +7,7 @@ namespace dtensor::llm {
 /// Where some tokens stand in their sequences.
 template <Backend B>
 struct Place {
-  /// How many came before them: of rank 0, or one for each sequence.
+  /// How many came before them: of rank 0, or one for each sequence. With no value, none did.
   TensorWithLayout<B> start;
   /// Of the angles by which their heads turn: [1 or sequences, length, 1, 2, depth / 2].
   TensorWithLayout<B> cos, sin;
@@ -19,14 +19,15 @@ struct KeysAndValues {
   T keys, values;
 };
 
-/// States `x` are f32 [sequences, length, width].
+/// States `x` are [sequences, length, width].
 template <Backend B>
 class Model {
  public:
   using Tensor = TensorWithLayout<B>;
 
-  Model(const Runtime<B>& runtime, Config config, const Mesh& mesh)
-      : config_(std::move(config)), angles_(broadcast(runtime, rotary_angles(config_), mesh)) {}
+  /// States have `dtype`, unless a weight is wider.
+  Model(const Runtime<B>& runtime, Config config, const Mesh& mesh, DType dtype = DType::f32)
+      : config_(std::move(config)), dtype_(dtype), angles_(broadcast(runtime, rotary_angles(config_), mesh)) {}
 
   /// From ids [sequences, length] to the logits [sequences, length, vocabulary] of the token after each.
   [[nodiscard]] Tensor operator()(const Weights<B>& weights, const Tensor& ids) const {
@@ -34,7 +35,7 @@ class Model {
   }
 
   [[nodiscard]] Tensor states(const Weights<B>& weights, const Tensor& ids) const {
-    const Place<B> place = place_of(zeros(ids.runtime(), {}, DType::i64, whole(0)), ids.size(1));
+    const Place<B> place = place_of({}, ids.size(1));
     Tensor x = embed(weights, ids);
     for (const Block<B>& block : weights.blocks) {
       x = x + attend(block, x, place, keys_and_values(block, x, place));
@@ -43,17 +44,18 @@ class Model {
     return x;
   }
 
-  [[nodiscard]] static Tensor embed(const Weights<B>& weights, const Tensor& ids) {
+  [[nodiscard]] Tensor embed(const Weights<B>& weights, const Tensor& ids) const {
     const Layer<B>& table = weights.embedding;
-    return table.weight.has_value() ? astype(take(table.weight, ids, 0), DType::f32) : take(table.quantized, ids, 0);
+    return astype(table.weight.has_value() ? take(table.weight, ids, 0) : take(table.quantized, ids, 0), dtype_);
   }
 
   /// Angles are f64, since f32 cannot tell those of late positions apart.
   [[nodiscard]] Place<B> place_of(const Tensor& start, std::int64_t length) const {
-    const Tensor positions = reshape(start, {-1, 1}) + arange(start.runtime(), length, whole(1));
+    const Tensor steps = arange(angles_.runtime(), length, whole(1));
+    const Tensor positions = start.has_value() ? reshape(start, {-1, 1}) + steps : expand_dims(steps, 0);
     const Tensor angles = expand_dims(astype(positions, DType::f64), {2, 3, 4}) * angles_;
     const double magnitude = config_.rotary.magnitude;
-    return {start, astype(cos(angles) * magnitude, DType::f32), astype(sin(angles) * magnitude, DType::f32)};
+    return {start, astype(cos(angles) * magnitude, dtype_), astype(sin(angles) * magnitude, dtype_)};
   }
 
   /// What later tokens see of these in a block.
@@ -69,7 +71,8 @@ class Model {
                               const KeysAndValues<Tensor>& seen) const {
     const Tensor queries =
         turn(block, block.query_norm, heads_of(block.query, normalize(block.attention_norm, x)), place);
-    AttentionOptions options{.query_offset = place.start};
+    AttentionOptions options{.causal = true};
+    if (place.start.has_value()) options.query_offset = place.start;
     if (block.config.window > 0) options.window = block.config.window;
     const Tensor mixed = attention(swapaxes(queries, 1, 2), seen.keys, seen.values, options);
     return project(block.out, flatten(swapaxes(mixed, 1, 2), 2, 3));
@@ -115,6 +118,7 @@ class Model {
   }
 
   Config config_;
+  DType dtype_;
   Tensor angles_;
 };
 

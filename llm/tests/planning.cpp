@@ -1,9 +1,6 @@
 // Automatic layouts for a Llama training step, beside the usual ones.
-#include "common/llama_step.hpp"
-#include "support/temporary_folder.hpp"
-#include "support/testing.hpp"
-
-#include <fstream>
+#include "fixture.hpp"
+#include "plan_llm/llama_step.hpp"
 
 namespace {
 
@@ -22,12 +19,12 @@ std::pair<double, bool> best_usual(const llama::Job& job, const dt::Mesh& mesh) 
 }
 
 void check_automatic(int blocks, const dt::Mesh& mesh, const std::optional<dt::Machine>& machine) {
-  llama::Job job{
-      .model = {.vocabulary = 32000, .blocks = blocks}, .sequences = mesh.size(), .length = 2048, .machine = machine};
+  llama::Job job{.model = llama::llama3_8b(blocks), .sequences = mesh.size(), .length = 2048, .machine = machine};
+  job.model.vocabulary = 32000;
   CAPTURE(blocks, mesh, machine.has_value());
   CHECK(llama::plan_step(job, mesh).report.seconds <= best_usual(job, mesh).first);
 
-  job.memory_limit = job.model.parameters() * 8;
+  job.memory_limit = llama::parameters_of(job.model) * 8;
   const auto [seconds, data_fits] = best_usual(job, mesh);
   const dt::Report fitted = llama::plan_step(job, mesh).report;
   CHECK_FALSE(data_fits);
@@ -52,20 +49,32 @@ TEST_CASE("automatic layouts are no worse than any usual ones on more meshes and
 }
 
 TEST_CASE("a config.json gives the model's size, or an error that names the fault", "[llama]") {
-  CHECK(llama::Config().parameters() == 8'030'261'248);
-  const TemporaryFolder folder;
-  const auto read = [&](std::string_view text) {
-    std::ofstream(folder / "config.json") << text;
-    return llama::Config::read(folder / "");
+  CHECK(llama::parameters_of(llama::llama3_8b()) == 8'030'261'248);
+  const ModelFolder folder;
+  const auto read = [&](const std::string& text) {
+    folder.write("my model.json", text);
+    return llm::read_config_json(folder / "my model.json");
   };
-  const std::string sizes =
-      R"("vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9)";
-  CHECK(read("\xEF\xBB\xBF{" + sizes +
-             R"(, "num_key_value_heads": 3, "num_hidden_layers": 30, "tie_word_embeddings": true})")
-            .parameters() == 134'515'008);
-  CHECK_THROWS_WITH(read("{" + sizes + "}"), Catch::Contains("num_hidden_layers"));
-  CHECK_THROWS_WITH(read(R"({"model_type": "gpt2"})"), Catch::Contains("gpt2"));
-  CHECK_THROWS_WITH(read("{"), Catch::Contains("config.json"));
+  const std::string sizes = R"({"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 8192,
+    "hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9)";
+  const std::string rest = R"(, "num_key_value_heads": 3, "num_hidden_layers": 30, "tie_word_embeddings": true})";
+  CHECK(llama::parameters_of(read(sizes + rest)) == 134'515'008);
+  CHECK_THROWS_WITH(read(sizes + "}"), mentions("num_hidden_layers"));
+  CHECK_THROWS_WITH(read(sizes), mentions("my model.json is cut short"));
+}
+
+TEST_CASE("a step is planned for each family, with activations as narrow as its weights", "[llama]") {
+  const ModelFolder folder;
+  folder.write_model(GENERATE("qwen2", "qwen3"));
+  const llama::Job job{.model = llm::read_config(folder.files()), .sequences = 2, .length = 64};
+  CHECK(llama::plan_step(job, dt::Mesh("x=2"), llama::Strategy{.model = {"x"}}).report.bytes_moved > 0);
+
+  const dt::Runtime<dt::Cpu> cpu;
+  const dt::Mesh mesh("x=1");
+  const auto narrowed = [](const Tensor& x) { return dt::astype(x, dt::DType::bf16); };
+  const auto weights = dt::tree_map<dt::Cpu>(narrowed, llm::load_weights(cpu, folder.files(), job.model, mesh));
+  const Tensor ids = dt::iota(cpu, {1, 3}, 1, dt::Layout(mesh, "-,-"));
+  CHECK(llm::Model<dt::Cpu>(cpu, job.model, mesh, dt::DType::bf16)(weights, ids).dtype() == dt::DType::bf16);
 }
 
 }  // namespace

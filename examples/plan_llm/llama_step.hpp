@@ -1,32 +1,20 @@
 // What one training step of a Llama costs on a cluster that need not exist. No tensor has any memory behind it.
 #pragma once
 #include <dtensor/dtensor.hpp>
+#include <dtensor/llm/config.hpp>
 #include <map>
 
 namespace llama {
 
 namespace dt = dtensor;
 
-/// The defaults are those of Llama-3 8B.
-struct Config {
-  std::int64_t vocabulary = 128256;
-  std::int64_t width = 4096;
-  std::int64_t hidden = 14336;
-  std::int64_t heads = 32;
-  std::int64_t key_heads = 8;
-  std::int64_t depth = 128;
-  int blocks = 32;
-  /// Whether the embedding is the output matrix too.
-  bool is_tied = false;
+/// Llama-3 8B, or with another number of `blocks`.
+dt::llm::Config llama3_8b(int blocks = 32);
+std::int64_t parameters_of(const dt::llm::Config& config);
 
-  /// From a Hugging Face `config.json`, or the folder that holds one. Throws Error for a model of another family.
-  static Config read(const std::string& path);
-  [[nodiscard]] std::int64_t parameters() const;
-};
-
-/// Forward pass, backward pass and AdamW, with bf16 weights and f32 state.
+/// Forward pass, backward pass and AdamW, with bf16 weights and activations, and f32 state.
 struct Job {
-  Config model{};
+  dt::llm::Config model = llama3_8b();
   std::int64_t sequences = 64;
   std::int64_t length = 4096;
   std::optional<std::int64_t> memory_limit{};

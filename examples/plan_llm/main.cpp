@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "common/command_line.hpp"
-#include "common/llama_step.hpp"
+#include "llama_step.hpp"
 
 namespace dt = dtensor;
 
@@ -15,17 +15,24 @@ namespace {
 constexpr double gib = 0x1p30;
 
 struct Settings {
-  std::string config, pages;
+  std::string model, pages;
   int devices = 64, host_devices = 8, blocks = 0;
   std::int64_t sequences = 0, length = 4096;
   double memory = 80, teraflops = 400, memory_rate = 2000, host_rate = 200, network_rate = 25;
   bool details = false;
 };
 
+dt::llm::Config model_of(const Settings& s) {
+  dt::llm::Config config = s.model.empty()              ? llama::llama3_8b()
+                           : s.model.ends_with(".json") ? dt::llm::read_config_json(s.model)
+                                                        : dt::llm::read_config(dt::llm::ModelFiles(s.model));
+  if (s.blocks > 0) config.blocks.resize(s.blocks, config.blocks.back());
+  return config;
+}
+
 llama::Job job_of(const Settings& s) {
-  llama::Job job{s.config.empty() ? llama::Config() : llama::Config::read(s.config),
-                 s.sequences > 0 ? s.sequences : s.devices, s.length, static_cast<std::int64_t>(s.memory * gib)};
-  if (s.blocks > 0) job.model.blocks = s.blocks;
+  llama::Job job{model_of(s), s.sequences > 0 ? s.sequences : s.devices, s.length,
+                 static_cast<std::int64_t>(s.memory * gib)};
   job.machine = dt::Machine{
       .flops = s.teraflops * 1e12,
       .memory_bandwidth = s.memory_rate * 1e9,
@@ -71,7 +78,8 @@ std::optional<llama::Planned> price(const Settings& s, const llama::Job& job, co
 void compare(const Settings& s) {
   const llama::Job job = job_of(s);
   fmt::print("A training step of {:.2f} billion parameters, for {} sequences of {} tokens, on {} devices of {} GiB\n\n",
-             static_cast<double>(job.model.parameters()) / 1e9, job.sequences, job.length, s.devices, s.memory);
+             static_cast<double>(llama::parameters_of(job.model)) / 1e9, job.sequences, job.length, s.devices,
+             s.memory);
   fmt::print("{:22} {:12} {:>10} {:>18} {:>16}\n", "layout", "mesh", "seconds", "GiB moved/device", "most GiB/device");
   const std::vector<dt::Mesh> meshes = meshes_of(s);
   for (const auto& [name, strategy] : llama::usual_strategies(meshes.back()))
@@ -83,7 +91,7 @@ void compare(const Settings& s) {
   }
   if (!best) throw dt::Error("no layout fits. Use more --devices or --memory, or a smaller --batch or --length.");
   fmt::print("\nThe best is on the mesh {}:\n", best->layouts.begin()->second.mesh());
-  for (const auto& [name, layout] : best->layouts) fmt::print("  {:48} [{}]\n", name, layout);
+  for (const auto& [name, layout] : best->layouts) fmt::print("  {:64} [{}]\n", name, layout);
 }
 
 }  // namespace
@@ -91,7 +99,7 @@ void compare(const Settings& s) {
 int main(int argc, char** argv) {
   Settings s;
   examples::CommandLine line("Finds the best mesh and layouts to train a Llama on a cluster. Nothing is computed.");
-  line.operand("config", "FILE", s.config, "A Hugging Face config.json, or its folder (default: Llama-3 8B)");
+  line.operand("model", "MODEL", s.model, "A config.json, or a model as dtensor-llm takes it (default: Llama-3 8B)");
   line.integer("devices", s.devices, "How many devices there are", 1, 16384);
   line.real("memory", s.memory, "GiB on each", 0.001, 1e6);
   line.integer("batch", s.sequences, "Sequences in a step (default: one for each device)", 1, 1 << 20);
