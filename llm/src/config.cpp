@@ -63,7 +63,10 @@ void refuse_other_keys(const Settings& settings, const std::set<std::string_view
   }
 }
 
-void read_rotary_scaling(const Settings& rope, Config& config) {
+void read_rotary_scaling(const Settings& file, Config& config) {
+  const std::string scaling = file.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  if (!file.has(scaling)) return;
+  const Settings rope = file.child(scaling);
   refuse_other_keys(rope, {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings",
                            "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate",
                            "attention_factor", "mscale", "mscale_all_dim", "partial_rotary_factor"});
@@ -71,7 +74,8 @@ void read_rotary_scaling(const Settings& rope, Config& config) {
   config.rotary.base = rope.positive("rope_theta", config.rotary.base);
   const std::string key = rope.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope.text(key, "default");
-  const std::int64_t original = rope.size("original_max_position_embeddings", config.context);
+  const std::string original_key = "original_max_position_embeddings";
+  const std::int64_t original = file.size(original_key, rope.size(original_key, config.context));
   if (type == "linear") {
     scale_linearly(config, rope.positive("factor"));
   } else if (type == "llama3") {
@@ -143,6 +147,7 @@ Config read_json_config(const Settings& file) {
     file.refuse("model_type", "llama, mistral, qwen2, qwen3 and smollm3");
   }
   file.require("hidden_act", "silu");
+  file.require("is_causal", true);
   file.require("partial_rotary_factor", 1);
   file.require("rope_interleaved", false);
   file.require("quantization_config", nullptr);
@@ -166,8 +171,7 @@ Config read_json_config(const Settings& file) {
   config.head_norms = family == "qwen3";
 
   config.rotary.base = file.positive("rope_theta", family == "smollm3" ? 2e6 : 1e4);
-  const std::string scaling = file.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  if (file.has(scaling)) read_rotary_scaling(file.child(scaling), config);
+  read_rotary_scaling(file, config);
   if (family == "smollm3" && file.has("no_rope_layers")) {
     const Json& rotates = list_by_block(file, "no_rope_layers", config);
     for (std::size_t i = 0; i < config.blocks.size(); ++i)

@@ -22,6 +22,22 @@ void replace_file(const std::string& path, const std::string& bytes) {
   throw Error(ErrorCode::io, "cannot write '{}': {}.", path, reason);
 }
 
+/// Some files of tied models store the embedding again as `output`. Where that differs, transformers unties them.
+void require_same_as_embedding(const Checkpoint& file, const TensorInfo& output) {
+  const TensorInfo embedding = file.info("model.embed_tokens.weight");
+  bool is_same = output.shape == embedding.shape && output.dtype == embedding.dtype;
+  constexpr std::int64_t rows_at_once = 256;
+  for (std::int64_t row = 0; is_same && row < output.shape[0]; row += rows_at_once) {
+    const LoadOptions rows{.slice = Box{{row, std::min(row + rows_at_once, output.shape[0])}, {0, output.shape[1]}}};
+    is_same = file.read(output.name, rows) == file.read(embedding.name, rows);
+  }
+  if (is_same) return;
+  throw Error(ErrorCode::corrupt_data,
+              "'{}' has an {} that is not its embedding, but its configuration ties the two. Set tie_word_embeddings "
+              "to false in config.json.",
+              file.path(), output.name);
+}
+
 }  // namespace
 
 Layout split_over(const Mesh& mesh, int rank, std::optional<int> dimension) {
@@ -33,11 +49,13 @@ Layout split_over(const Mesh& mesh, int rank, std::optional<int> dimension) {
 }
 
 void require_tensors(const Checkpoint& file, std::map<std::string, Shape> tensors) {
+  const std::string output = "lm_head.weight";
+  const bool repeats_embedding = tensors.contains("model.embed_tokens.weight") && !tensors.contains(output);
   for (const TensorInfo& stored : file.tensors()) {
     const auto expected = tensors.extract(stored.name);
-    // The configuration says all that these do, or that the output is tied.
+    // The configuration says all that these do.
     const bool is_redundant = stored.name.ends_with("rotary_emb.inv_freq") || stored.name == "rope_freqs.weight" ||
-                              stored.name == "lm_head.weight";
+                              (repeats_embedding && stored.name == output);
     if (!expected && !is_redundant) {
       throw Error(ErrorCode::unsupported,
                   "'{}' has the tensor {}, for which dtensor::llm has no place. Use another model.", file.path(),
@@ -58,6 +76,7 @@ void require_tensors(const Checkpoint& file, std::map<std::string, Shape> tensor
     throw Error(ErrorCode::corrupt_data, "'{}' lacks the tensor {}. Fetch the model again.", file.path(),
                 tensors.begin()->first);
   }
+  if (repeats_embedding && file.contains(output)) require_same_as_embedding(file, file.info(output));
 }
 
 void copy_model_files(const ModelFiles& source, const std::string& folder) {

@@ -262,6 +262,8 @@ TEST_CASE("an architecture, a setting or a tensor that is not implemented is ref
   load_with("{}");
   CHECK_THROWS_WITH(load_with(R"({"model_type": "mixtral"})"), mentions("mixtral"));
   CHECK_THROWS_WITH(load_with(R"({"hidden_act": "gelu"})"), mentions("hidden_act"));
+  CHECK_THROWS_WITH(load_with(R"({"is_causal": false})"), mentions("is_causal"));
+  CHECK_THROWS_WITH(load_with(R"({"tie_word_embeddings": true})"), mentions("Set tie_word_embeddings to false"));
   CHECK_THROWS_WITH(load_with(R"({"rope_scaling": {"type": "longrope"}})"), mentions("longrope"));
   CHECK_THROWS_WITH(load_with(R"({"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}})"), mentions("llama_4"));
   CHECK_THROWS_WITH(load_with(R"({"quantization_config": {"bits": 4}})"), mentions("quantization_config"));
@@ -270,6 +272,23 @@ TEST_CASE("an architecture, a setting or a tensor that is not implemented is ref
   CHECK_THROWS_WITH(load_with(R"({"mlp_bias": false})"), mentions("down_proj.bias"));
   CHECK_THROWS_WITH(load_with(R"({"num_hidden_layers": 3})"), mentions("lacks the tensor model.layers.2"));
   CHECK_THROWS_WITH(load_with(R"({"intermediate_size": 64})"), mentions("[32,64]"));
+}
+
+TEST_CASE("a tied model may store its embedding twice, and its original context may stand outside the scaling") {
+  const ModelFolder folder;
+  folder.write_model("llama3");
+  const llm::Config usual = llm::read_config(folder.files());
+  Json moved = reference()["models"]["llama3"]["config"];
+  const std::string key = "original_max_position_embeddings";
+  moved[key] = moved["rope_scaling"][key];
+  moved["rope_scaling"].erase(key);
+  folder.write("config.json", moved.dump());
+  CHECK(llm::read_config(folder.files()).rotary.divisors == usual.rotary.divisors);
+
+  std::map<std::string, dt::HostTensor> weights = small_weights(usual);
+  weights["lm_head.weight"] = weights.at("model.embed_tokens.weight");
+  dt::save(folder / "model.safetensors", weights, {.sync = false});
+  CHECK_NOTHROW(llm::load_weights(dt::Runtime<dt::Cpu>(), folder.files(), usual, dt::Mesh("x=1")));
 }
 
 TEST_CASE("SmolLM2 gives the greedy tokens and the logits of transformers", "[external]") {
