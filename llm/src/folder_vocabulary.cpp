@@ -137,8 +137,9 @@ std::vector<std::string> names_by_id(const Json& ids, const std::string& origin)
 void read_added_token(const Settings& token, std::size_t count, std::vector<std::string>& names,
                       Vocabulary& vocabulary) {
   token.require("single_word", false);
-  set_name(names, token.at("id"), token.text("content"), count, token.origin());
-  vocabulary.added.push_back({{token.at("id"), token.text("content"), token.flag("special", false)},
+  const std::string name = token.text("content");
+  set_name(names, token.at("id"), name, count, token.origin());
+  vocabulary.added.push_back({{token.at("id"), name, token.flag("special", false) || is_marker(name)},
                               token.flag("lstrip", false),
                               token.flag("rstrip", false),
                               token.flag("normalized", false)});

@@ -90,8 +90,9 @@ void read_gguf_vocabulary(const ModelFiles& files, Vocabulary& vocabulary) {
     constexpr std::size_t longest_name = 4096;
     const std::string name(vocabulary.names[id]);
     if (name.size() > longest_name) file.malformed("tokens", fmt::format("texts of at most {} bytes", longest_name));
-    const bool is_control = types[id] == control_token || types[id] == unknown_token;
-    if (is_control || types[id] == user_defined_token) vocabulary.added.push_back({{id, name, is_control}});
+    const bool is_added = types[id] == user_defined_token;
+    const bool is_control = types[id] == control_token || types[id] == unknown_token || (is_added && is_marker(name));
+    if (is_control || is_added) vocabulary.added.push_back({{id, name, is_control}});
     if (types[id] == unknown_token) vocabulary.unknown = id;
     // A file names one token that ends a text, where its source has a list.
     for (const char* stop : {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}) {

@@ -109,6 +109,11 @@ class AddedTokenFinder {
   std::array<std::vector<std::pair<std::string, const Added*>>, 256> by_first_byte_;
 };
 
+bool is_marker(std::string_view name) {
+  return name.size() > 4 && ((name.starts_with("<|") && name.ends_with("|>")) ||
+                             (name.starts_with("<\uFF5C") && name.ends_with("\uFF5C>")));
+}
+
 TokenNames::TokenNames(const std::vector<std::string>& names) : slots_(2 * names.size() + 1, -1) {
   starts_.reserve(names.size() + 1);
   for (const std::string& name : names) starts_.push_back(text_.append(name).size());

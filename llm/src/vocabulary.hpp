@@ -92,6 +92,9 @@ struct Vocabulary {
   Tokens stop_tokens;
 };
 
+/// Whether an added token is spelled as those that mark turns are. Some models do not call all of those special.
+bool is_marker(std::string_view name);
+
 // Each fills an empty vocabulary, or throws Error.
 void read_folder_vocabulary(const ModelFiles& files, Vocabulary& vocabulary);
 void read_gguf_vocabulary(const ModelFiles& files, Vocabulary& vocabulary);

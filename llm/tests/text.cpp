@@ -149,6 +149,20 @@ TEST_CASE("a template's control tokens are such, and a message's are text") {
   CHECK_THROWS_WITH(form.encode({{"<s>", ""}}), mentions("role"));
 }
 
+TEST_CASE("a token that marks a turn is a control token, even if the file does not call it special") {
+  const std::string marker = GENERATE("<|user|>", "<｜User｜>");
+  Json file = small_tokenizer("qwen2");
+  const llm::Token id = file["added_tokens"].back()["id"].get<llm::Token>() + 1;
+  file["added_tokens"].push_back({{"id", id}, {"content", marker}, {"special", false}});
+  const TemporaryFolder folder;
+  dt::GgufMetadata metadata = gguf_tables(file);
+  metadata.set("tokenizer.ggml.pre", "qwen2");
+  for (const llm::Tokenizer& tokenizer : {tokenizer_of(file), llm::Tokenizer(gguf_of(folder, metadata))}) {
+    CHECK(tokenizer.encode(marker, {.control_tokens = true}) == Tokens{id});
+    CHECK(std::ranges::count(tokenizer.encode(marker), id) == 0);
+  }
+}
+
 TEST_CASE("samples follow the temperature, top-k and top-p") {
   const std::vector<float> logits{std::log(0.1F), std::log(0.4F), -INFINITY, std::log(0.3F), std::log(0.2F)};
   const auto shares = [&](const llm::SamplingOptions& options) {

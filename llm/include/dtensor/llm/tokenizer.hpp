@@ -11,7 +11,7 @@ using Tokens = std::vector<Token>;
 struct AddedToken {
   Token id = 0;
   std::string text{};
-  /// It steers the model, as <|im_end|> does. Hugging Face calls it special.
+  /// It steers the model, as <|im_end|> does. The file calls it special, or it is spelled in that way.
   bool is_control = false;
 };
 
