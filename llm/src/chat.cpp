@@ -4,7 +4,7 @@
 
 #include "process.hpp"
 #include "settings.hpp"
-#include "text.hpp"
+#include "vocabulary.hpp"
 
 namespace dtensor::llm {
 namespace {
@@ -127,7 +127,7 @@ ChatTemplate::ChatTemplate(const ModelFiles& files, Tokenizer tokenizer) : token
     source_ = own_file ? read_lines(*own_file) : template_in(file);
     for (const std::string name : named_tokens) {
       const std::string key = name + "_token";
-      if (file.has(key)) variables_[key] = file.at(key).is_object() ? file.child(key).text("content") : file.text(key);
+      if (const std::optional<std::string> text = named_token(files, key)) variables_[key] = *text;
     }
   }
   if (source_.empty()) {

@@ -1,4 +1,5 @@
 // The tokenizer of a Hugging Face folder.
+#include <algorithm>
 #include <sstream>
 
 #include "settings.hpp"
@@ -207,6 +208,16 @@ void read_gpt2_files(const ModelFiles& files, Vocabulary& vocabulary) {
 
 }  // namespace
 
+std::optional<std::string> named_token(const ModelFiles& files, const std::string& key) {
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    const Settings file = Settings::of_optional_file(files, name);
+    if (!file.values().contains(key)) continue;
+    if (!file.has(key)) break;
+    return file.at(key).is_object() ? file.child(key).text("content") : file.text(key);
+  }
+  return std::nullopt;
+}
+
 void read_folder_vocabulary(const ModelFiles& files, Vocabulary& vocabulary) {
   const Settings config = Settings::of_optional_file(files, "config.json");
   if (config.text("model_type", "") == "gpt2" && !files.find("tokenizer.json")) {
@@ -216,6 +227,9 @@ void read_folder_vocabulary(const ModelFiles& files, Vocabulary& vocabulary) {
   }
   const Settings generation = Settings::of_optional_file(files, "generation_config.json");
   append_ids(generation.has("eos_token_id") ? generation : config, "eos_token_id", vocabulary.stop_tokens);
+  // Tuning for chat often gives the tokenizer the token that ends a turn, and leaves the model's settings as they were.
+  const std::optional<Token> end = vocabulary.names.find(named_token(files, "eos_token").value_or(""));
+  if (end && std::ranges::count(vocabulary.stop_tokens, *end) == 0) vocabulary.stop_tokens.push_back(*end);
 }
 
 }  // namespace dtensor::llm

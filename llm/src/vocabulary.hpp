@@ -95,6 +95,9 @@ struct Vocabulary {
 /// Whether an added token is spelled as those that mark turns are. Some models do not call all of those special.
 bool is_marker(std::string_view name);
 
+/// The text that a folder gives for `key`, such as "eos_token".
+std::optional<std::string> named_token(const ModelFiles& files, const std::string& key);
+
 // Each fills an empty vocabulary, or throws Error.
 void read_folder_vocabulary(const ModelFiles& files, Vocabulary& vocabulary);
 void read_gguf_vocabulary(const ModelFiles& files, Vocabulary& vocabulary);

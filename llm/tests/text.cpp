@@ -163,6 +163,18 @@ TEST_CASE("a token that marks a turn is a control token, even if the file does n
   }
 }
 
+TEST_CASE("the tokenizer's own end of a text stops one, and templates see the tokens that either file names") {
+  const ModelFolder folder;
+  folder.write("tokenizer.json", small_tokenizer("qwen2").dump());
+  folder.write("config.json", R"({"eos_token_id": 2})");
+  folder.write("tokenizer_config.json",
+               R"({"eos_token": "<|im_end|>", "unk_token": null, "chat_template": "{{ bos_token }}{{ unk_token }}"})");
+  folder.write("special_tokens_map.json", R"({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"})");
+  const llm::Tokenizer tokenizer(folder.files());
+  CHECK(tokenizer.stop_tokens() == Tokens{2, 4});
+  CHECK(llm::ChatTemplate(folder.files(), tokenizer).render({}) == "<s>");
+}
+
 TEST_CASE("samples follow the temperature, top-k and top-p") {
   const std::vector<float> logits{std::log(0.1F), std::log(0.4F), -INFINITY, std::log(0.3F), std::log(0.2F)};
   const auto shares = [&](const llm::SamplingOptions& options) {
