@@ -83,7 +83,7 @@ void finetune(const dt::Runtime<B>& runtime, const Options& options) {
   if (options.length > config.context) {
     throw dt::Error("--length is {}, but the model sees at most {} tokens.", options.length, config.context);
   }
-  llm::copy_model_files(files, options.output);  // A folder that cannot be written shows now, and not at the end.
+  llm::prepare_model_folder(files, options.output);  // A folder that will not do shows now, and not at the end.
 
   const dt::Mesh mesh(fmt::format("data={}", runtime.device_count()));
   const llm::Weights<B> frozen = llm::load_weights(runtime, files, config, mesh);
@@ -109,6 +109,7 @@ void finetune(const dt::Runtime<B>& runtime, const Options& options) {
     const auto loss = dt::to_host(step(batch_from(first), batch_from(first + 1), rate)).template item<double>();
     if (examples::speaks(runtime)) fmt::print("step {}: loss {:.4f}\n", i + 1, loss);
     std::fflush(stdout);
+    if (!std::isfinite(loss)) throw dt::Error("the loss is {}, so nothing is saved. Lower --learning-rate.", loss);
   }
   llm::save_model(options.output, files, config, adapted(config, frozen, optimizer.parameters()));
   if (examples::speaks(runtime)) fmt::print("The model is in '{}', for dtensor-llm or transformers.\n", options.output);

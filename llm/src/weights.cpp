@@ -1,5 +1,6 @@
-#include <cstring>
+#include <unistd.h>
 
+#include <cstring>
 #include <dtensor/llm/weights.hpp>
 #include <filesystem>
 #include <fstream>
@@ -9,6 +10,9 @@
 
 namespace dtensor::llm {
 namespace {
+
+constexpr const char* tokenizer_files[] = {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                                           "special_tokens_map.json", "chat_template.jinja"};
 
 /// Every process of a job writes the same bytes, so each takes a name of its own first.
 void replace_file(const std::string& path, const std::string& bytes) {
@@ -79,7 +83,7 @@ void require_tensors(const Checkpoint& file, std::map<std::string, Shape> tensor
   if (repeats_embedding && file.contains(output)) require_same_as_embedding(file, file.info(output));
 }
 
-void copy_model_files(const ModelFiles& source, const std::string& folder) {
+void prepare_model_folder(const ModelFiles& source, const std::string& folder) {
   if (source.is_gguf()) {
     throw Error(ErrorCode::unsupported,
                 "'{}' is GGUF, and lacks the files that transformers needs. Start from the model's folder or name.",
@@ -91,16 +95,27 @@ void copy_model_files(const ModelFiles& source, const std::string& folder) {
   }
   std::filesystem::create_directories(folder, failure);
   if (failure) throw Error(ErrorCode::io, "cannot make the folder '{}': {}.", folder, failure.message());
+  if (access(folder.c_str(), W_OK) != 0) {
+    throw Error(ErrorCode::io, "cannot write to '{}': {}.", folder, std::strerror(errno));
+  }
+  const std::string config = folder + "/config.json";
+  if (std::filesystem::exists(config, failure) &&
+      !Json::parse(read_file(config), nullptr, false).contains("model_type")) {
+    throw Error(ErrorCode::failed_precondition, "'{}' is not a model's, and would be lost. Save to another folder.",
+                config);
+  }
+  for (const char* name : tokenizer_files) static_cast<void>(source.find(name));  // A download may fail.
+}
 
+void detail::copy_model_files(const ModelFiles& source, const std::string& folder) {
   Json config = Settings::of_file(source, "config.json").values();
   config["dtype"] = config["torch_dtype"] = "float32";
   replace_file(folder + "/config.json", config.dump(2) + "\n");
-  for (const std::string name : {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
-                                 "special_tokens_map.json", "chat_template.jinja"}) {
+  for (const std::string name : tokenizer_files) {
     if (const std::optional<std::string> path = source.find(name)) {
       replace_file(folder + "/" + name, read_file(*path));
     } else {
-      std::filesystem::remove(folder + "/" + name, failure);
+      std::remove((folder + "/" + name).c_str());
     }
   }
 }

@@ -127,6 +127,20 @@ TEST_CASE("a saved model has its adapters merged in") {
   CHECK_THROWS_WITH(llm::save_model(folder / ".", folder.files(), config, weights), mentions("came from"));
 }
 
+TEST_CASE("a save that fails leaves the folder as it was") {
+  const ModelFolder source, target;
+  source.write_model("qwen2");
+  const llm::Config config = llm::read_config(source.files());
+  const auto weights = llm::load_weights(dt::Runtime<dt::Cpu>(), source.files(), config, dt::Mesh("x=1"));
+  target.write("config.json", R"({"theme": "dark"})");
+  CHECK_THROWS_WITH(llm::save_model(target.path(), source.files(), config, weights), mentions("would be lost"));
+
+  target.write("config.json", reference()["models"]["qwen3"]["config"].dump());
+  std::filesystem::create_directories(target / "model.safetensors/in the way");
+  CHECK_THROWS_AS(llm::save_model(target.path(), source.files(), config, weights), dt::Error);
+  CHECK(llm::read_config(target.files()).head_norms);
+}
+
 TEST_CASE("a GGUF file gives the same logits") {
   const dt::GgufMetadata yarn{
       {"rope.scaling.type", "yarn"}, {"rope.scaling.factor", 4.0F}, {"rope.scaling.original_context_length", 16U}};

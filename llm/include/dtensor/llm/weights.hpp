@@ -100,9 +100,16 @@ void for_each_layer(const Config& config, Weights<B>& weights, const Visit& visi
 /// Throws Error unless `file` has each of the tensors with its shape, and no other that would change the result.
 void require_tensors(const Checkpoint& file, std::map<std::string, Shape> tensors);
 
-/// Makes `folder` with the configuration and the tokenizer of `source`, for f32 weights. Throws Error if `source` is a
-/// GGUF file or that same folder, or if a file cannot be written.
+/// Makes `folder`, and changes no file in it. Throws Error if `source` is a GGUF file or that same folder, if the
+/// folder cannot be written, or if it has a config.json that is not a model's.
+void prepare_model_folder(const ModelFiles& source, const std::string& folder);
+
+namespace detail {
+
+/// The configuration and the tokenizer, for f32 weights.
 void copy_model_files(const ModelFiles& source, const std::string& folder);
+
+}  // namespace detail
 
 /// Matrices stay as the file has them, quantized or not, and are split over all of `mesh`. Each device reads only its
 /// part. Throws Error if the file's tensors are not those that `config` calls for.
@@ -138,9 +145,10 @@ Weights<B> load_weights(const Runtime<B>& runtime, const ModelFiles& files, cons
 }
 
 /// Writes a folder that transformers loads: `weights` in f32, with their adapters merged in, and the other files of
-/// `source`. It replaces a model that is there. Throws Error as `copy_model_files` and `save` do. Collective.
+/// `source`. It replaces a model that is there. Throws Error as `prepare_model_folder` and `save` do. Collective.
 template <Backend B>
 void save_model(const std::string& folder, const ModelFiles& source, const Config& config, Weights<B> weights) {
+  prepare_model_folder(source, folder);
   std::map<std::string, TensorWithLayout<B>> tensors;
   for_each_layer(config, weights, [&](const LayerInfo& info, const Layer<B>& layer) {
     TensorWithLayout<B> whole =
@@ -149,8 +157,9 @@ void save_model(const std::string& folder, const ModelFiles& source, const Confi
     tensors[info.name + ".weight"] = whole;
     if (info.has_bias) tensors[info.name + ".bias"] = layer.bias;
   });
-  copy_model_files(source, folder);
+  // The weights go first: if they find no room, a model that is there stays whole.
   save(folder + "/model.safetensors", tensors, {.metadata = {{"format", "pt"}}});
+  detail::copy_model_files(source, folder);
 }
 
 }  // namespace dtensor::llm
