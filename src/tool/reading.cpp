@@ -1,5 +1,6 @@
 // The commands that only read: inspect, verify and diff.
 #include <cmath>
+#include <complex>
 #include <cstring>
 #include <dtensor/core/detail/text.hpp>
 #include <dtensor/sharding/detail/tiling.hpp>
@@ -75,6 +76,7 @@ class Comparison {
   void add(const HostTensor& a, const HostTensor& b, std::int64_t position) {
     if (a.bytes().empty()) return;
     if (a.dtype() == b.dtype() && std::memcmp(a.bytes().data(), b.bytes().data(), a.bytes().size()) == 0) return;
+    if (is_complex(a.dtype()) || is_complex(b.dtype())) return add_as<Complex>(a, b, position);
     if (is_float(a.dtype()) || is_float(b.dtype())) return add_as<double>(a, b, position);
     add_as<std::int64_t>(a, b, position);
   }
@@ -93,16 +95,24 @@ class Comparison {
   }
 
  private:
+  using Complex = std::complex<double>;
+
+  template <class T>
+  static bool is_same(T a, T b) {
+    return a == b || (std::isnan(a) && std::isnan(b));
+  }
+  static bool is_same(Complex a, Complex b) { return is_same(a.real(), b.real()) && is_same(a.imag(), b.imag()); }
+  static double distance(long double a, long double b) { return static_cast<double>(std::abs(a - b)); }
+  static double distance(Complex a, Complex b) { return std::abs(a - b); }
+
   template <class T>
   void add_as(const HostTensor& a, const HostTensor& b, std::int64_t position) {
     const HostValues<T> left = a.astype(dtype_of<T>).template values<T>();
     const HostValues<T> right = b.astype(dtype_of<T>).template values<T>();
     for (std::size_t i = 0; i < left.size(); ++i) {
-      if (left[i] == right[i] || (std::isnan(left[i]) && std::isnan(right[i]))) continue;
-      const auto gap = static_cast<double>(std::abs(static_cast<long double>(left[i]) - right[i]));
-      if (std::is_floating_point_v<T> && std::isfinite(gap) &&
-          gap <= atol_ + rtol_ * std::abs(static_cast<double>(right[i])))
-        continue;
+      if (is_same(left[i], right[i])) continue;
+      const double gap = distance(left[i], right[i]);
+      if (!std::is_integral_v<T> && std::isfinite(gap) && gap <= atol_ + rtol_ * distance(right[i], T{})) continue;
       if (count_++ == 0) first_ = position + static_cast<std::int64_t>(i);
       largest_ = std::isnan(gap) ? gap : std::max(largest_, gap);
     }

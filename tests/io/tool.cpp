@@ -176,6 +176,19 @@ TEST_CASE("convert takes sizes as people write them", "[tool]") {
   }
 }
 
+TEST_CASE("diff compares both parts of complex numbers", "[tool]") {
+  const Scratch scratch;
+  const auto save = [&](const char* name, std::complex<float> value) {
+    dt::save(scratch / name, {{"z", dt::HostTensor({2}, std::vector{value, {NAN, 1}})}}, {.sync = false});
+  };
+  save("a", {1.25F, 2});
+  save("b", {1.5F, 2});
+  save("c", {1.25F, -2});
+  CHECK(tool(scratch, "diff a b").status == 1);
+  CHECK(tool(scratch, "diff a b --atol 0.3").status == 0);
+  CHECK(tool(scratch, "diff a c --json").json()["differences"][0]["largest"] == 4);
+}
+
 TEST_CASE("diff and verify read a dtype that dtensor lacks as bytes, and report no success on what they cannot read",
           "[tool]") {
   const Scratch scratch;
