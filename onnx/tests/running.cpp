@@ -161,3 +161,13 @@ TEST_CASE_METHOD(Files, "random ops draw from the key, afresh in each call of a 
   CHECK(dt::to_host(dt::onnx::Session(cpu, imported, dt::Mesh("x=1")).run(inputs).at("y")) == dt::to_host(first));
   CHECK_THROWS_WITH(imported(Tensors(), place(inputs)), Contains("key"));
 }
+
+TEST_CASE_METHOD(Files, "Resize takes the nearest elements that ONNX Runtime takes, at scales that f32 rounds") {
+  const auto resized = [&](std::string_view scale) {
+    return model(fmt::format(R"(g (float[n] x) => (float[m] y) <float[1] scale = {{{}}}> {{
+      y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , scale) }})",
+                             scale));
+  };
+  check_result(resized("1.2"), {{"x", counting({7})}}, tensor_of({8}, {0, 0, 1, 2, 3, 4, 5, 5}));
+  check_result(resized("0.8"), {{"x", counting({7})}}, tensor_of({5}, {0, 1, 2, 3, 5}));
+}

@@ -57,9 +57,11 @@ std::vector<ResizedAxis> resized_axes(const Call& c) {
   return all;
 }
 
-/// Where in the input each element of the result lies.
-Tensor source_coordinates(const Call& c, const ResizedAxis& to, std::string_view mode) {
-  const Tensor i = c.counting(to.count, 0, 1, DType::f64);
+/// Where in the input each element of the result lies. For the nearest one that is in f32, as the scale is and as in
+/// ONNX Runtime: 6 / 1.2 is then 5, and not just under it.
+Tensor source_coordinates(const Call& c, const ResizedAxis& to, std::string_view mode, bool is_nearest) {
+  const bool fits_f32 = std::max(to.count, c.shape(0)[to.axis]) < 1 << 22;
+  const Tensor i = c.counting(to.count, 0, 1, is_nearest && fits_f32 ? DType::f32 : DType::f64);
   const auto size = static_cast<double>(c.shape(0)[to.axis]);
   const auto count = static_cast<double>(to.count);
   if (mode == "asymmetric") return i / to.scale;
@@ -96,7 +98,7 @@ Tensor resized(const Call& c) {
   for (const ResizedAxis& to : resized_axes(c)) {
     const std::int64_t size = x.size(to.axis);
     if (to.count == size && (to.scale == 1 || size == 0) && to.start == 0 && to.stop == 1) continue;
-    const Tensor coordinates = source_coordinates(c, to, mode);
+    const Tensor coordinates = source_coordinates(c, to, mode, is_nearest);
     options.stretch = c.flag("antialias") && to.count > 0 ? std::max(1 / to.scale, 1.0) : 1;
     x = resample(x, is_nearest ? nearest_of(c, coordinates, to.scale) : coordinates, to.axis, options);
     if (mode != "tf_crop_and_resize") continue;
