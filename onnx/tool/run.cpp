@@ -2,6 +2,7 @@
 #include <charconv>
 #include <dtensor/io/checkpoint.hpp>
 #include <dtensor/io/save.hpp>
+#include <dtensor/ops/elementwise.hpp>
 #include <dtensor/runtime/dry_run.hpp>
 #include <filesystem>
 
@@ -90,7 +91,8 @@ int run(int argc, char** argv) {
       if (!folder.empty()) std::filesystem::create_directories(folder);
       for (std::size_t i = 0; i < model.outputs().size(); ++i) {
         const std::string& name = model.outputs()[i].name;
-        const dt::TensorWithLayout<dt::AnyBackend>& output = outputs.at(name);
+        dt::TensorWithLayout<dt::AnyBackend> output = outputs.at(name);
+        if (!folder.empty() && output.dtype() == dt::DType::bf16) output = dt::astype(output, dt::DType::f32);
         const std::string file = (std::filesystem::path(folder) / fmt::format("{}.npy", i)).string();
         if (!folder.empty()) dt::save(file, {{"output", output}}, {.sync = false});
         const std::string shown = folder.empty() ? to_string(dt::to_host(output))
