@@ -34,6 +34,24 @@ Token likeliest_token(std::span<const float> logits) {
   return static_cast<Token>(best);
 }
 
+/// The `most` likeliest tokens in that order, or for no limit all in their own, with their logits as weights.
+std::vector<Candidate> candidates_of(std::span<const float> logits, std::int64_t most) {
+  if (most == 0 || most > std::ssize(logits)) most = std::ssize(logits);
+  std::vector<Candidate> kept(most);
+  for (Token token = 0; token < most; ++token) kept[token] = {token, logits[token]};
+  if (most == std::ssize(logits)) return kept;
+  std::ranges::make_heap(kept, is_likelier);
+  for (Token token = most; token < std::ssize(logits); ++token) {
+    const Candidate next{token, logits[token]};
+    if (!is_likelier(next, kept.front())) continue;
+    std::ranges::pop_heap(kept, is_likelier);
+    kept.back() = next;
+    std::ranges::push_heap(kept, is_likelier);
+  }
+  std::ranges::sort_heap(kept, is_likelier);
+  return kept;
+}
+
 /// Keeps the fewest of the likeliest that have `share` of the weight.
 void keep_nucleus(std::vector<Candidate>& candidates, double share) {
   const double total = total_weight(candidates);
@@ -62,12 +80,7 @@ Token Sampler::operator()(std::span<const float> logits) {
   const Token best = likeliest_token(logits);
   if (options_.temperature == 0) return best;
 
-  std::vector<Candidate> candidates(logits.size());
-  for (Token token = 0; token < std::ssize(logits); ++token) candidates[token] = {token, logits[token]};
-  if (options_.top_k > 0 && options_.top_k < std::ssize(candidates)) {
-    std::ranges::partial_sort(candidates, candidates.begin() + options_.top_k, is_likelier);
-    candidates.resize(options_.top_k);
-  }
+  std::vector<Candidate> candidates = candidates_of(logits, options_.top_k);
   for (Candidate& each : candidates) each.weight = std::exp((each.weight - logits[best]) / options_.temperature);
   if (options_.top_p < 1) keep_nucleus(candidates, options_.top_p);
 
