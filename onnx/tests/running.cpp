@@ -171,3 +171,8 @@ TEST_CASE_METHOD(Files, "Resize takes the nearest elements that ONNX Runtime tak
   check_result(resized("1.2"), {{"x", counting({7})}}, tensor_of({8}, {0, 0, 1, 2, 3, 4, 5, 5}));
   check_result(resized("0.8"), {{"x", counting({7})}}, tensor_of({5}, {0, 1, 2, 3, 5}));
 }
+
+TEST_CASE_METHOD(Files, "an empty batch can be quantized") {
+  check_result(model("g (float[n,3] x) => (float y) { codes, y, zero = DynamicQuantizeLinear(x) }"),
+               {{"x", counting({0, 3})}}, tensor_of({}, {1}));
+}

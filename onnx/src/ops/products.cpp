@@ -51,8 +51,9 @@ Tensor dequantized(const Call& c) {
 }
 
 Values dynamically_quantized(const Call& c) {
-  const Tensor low = minimum(min(c[0]), 0);
-  const Tensor high = maximum(max(c[0]), 0);
+  const Tensor x = c.shape(0).elements() > 0 ? c[0] : c.filled({}, 0, c.dtype(0));
+  const Tensor low = minimum(min(x), 0);
+  const Tensor high = maximum(max(x), 0);
   const Tensor scale = where(high == low, 1, (high - low) / 255);
   const Tensor zero_point = to_codes(-low / scale, {}, DType::u8);
   return {to_codes(c[0] / scale, zero_point, DType::u8), scale, zero_point};
