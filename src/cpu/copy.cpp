@@ -4,8 +4,6 @@ namespace dtensor::cpu {
 namespace {
 
 constexpr Index block_elements = 512;
-/// A copy this large and its source fill the last-level cache, or one core's share of it.
-constexpr Index least_streamed_bytes = Index{16} << 20U;
 constexpr Index least_streamed_row = 1024;
 
 /// Through the source's register type, which is exact, and which has the vector loops.

@@ -5,6 +5,9 @@
 
 namespace dtensor::cpu {
 
+/// A result this large and its source fill the last-level cache, or one core's share of it, so it is written past that.
+inline constexpr Index least_streamed_bytes = Index{16} << 20U;
+
 class Copy {
  public:
   Copy(const Shape& shape, DType from_dtype, const Shape& from_strides, DType to_dtype, const Shape& to_strides,

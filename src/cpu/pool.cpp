@@ -25,10 +25,10 @@ std::size_t bytes_of(int size_class) { return static_cast<std::size_t>(5 + size_
 
 }  // namespace
 
-std::byte* allocate_block(std::size_t bytes) {
+std::byte* allocate_block(std::size_t bytes, [[maybe_unused]] std::size_t used) {
   void* block = ::operator new(bytes, alignment_for(bytes), std::nothrow);
 #ifdef MADV_HUGEPAGE
-  if (block != nullptr && bytes >= huge_page) madvise(block, bytes, MADV_HUGEPAGE);
+  if (block != nullptr && used >= huge_page) madvise(block, used / huge_page * huge_page, MADV_HUGEPAGE);
 #endif
   return static_cast<std::byte*>(block);
 }
@@ -52,10 +52,10 @@ std::byte* Pool::allocate(int node, std::size_t bytes) {
     pooled_ -= size;
   } else {
     trim_to(capacity_ - in_use_ - bytes);
-    block = allocate_block(size);
+    block = allocate_block(size, bytes);
     if (block == nullptr) {
       trim_to(0);
-      block = allocate_block(size);
+      block = allocate_block(size, bytes);
     }
     if (block == nullptr) return nullptr;
     if (size >= huge_page) placement_.bind_memory(block, size, node);

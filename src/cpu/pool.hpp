@@ -7,8 +7,8 @@
 
 namespace dtensor::cpu {
 
-/// Memory aligned to 64 bytes, on huge pages if it is large. Null if there is none.
-std::byte* allocate_block(std::size_t bytes);
+/// Memory aligned to 64 bytes, or null if there is none. Only huge pages that the `used` bytes fill are asked for.
+std::byte* allocate_block(std::size_t bytes, std::size_t used);
 void free_block(std::byte* block, std::size_t bytes) noexcept;
 
 class Pool {

@@ -69,7 +69,7 @@ Scratch::Scratch(std::int64_t bytes) {
     // Growing by half keeps a need that creeps up from allocating at every call.
     const std::int64_t size = std::max(bytes, std::clamp<std::int64_t>(block.bytes * 3 / 2, 1024, most_kept));
     block.release();
-    block.data = allocate_block(size);
+    block.data = allocate_block(size, size);
     if (block.data == nullptr) throw std::bad_alloc();
     block.bytes = size;
     all_scratch_bytes += size;

@@ -216,6 +216,22 @@ TEST_CASE("fused formulas agree with their definition under any strides", "[map]
   });
 }
 
+TEST_CASE("a result that is written past the caches is whole, wherever it starts and ends", "[map]") {
+  const Index count = (Index{1} << 21) + GENERATE(3, 1029);
+  std::vector<double> x(count);
+  std::iota(x.begin(), x.end(), 0);
+  std::vector<double> sums(count + 2, -1);
+  dt::backend::Buffer buffers[] = {{.data = reinterpret_cast<std::byte*>(x.data()), .bytes = x.size() * 8},
+                                   {.data = reinterpret_cast<std::byte*>(sums.data()), .bytes = sums.size() * 8}};
+  const std::vector<dt::backend::Buffer*> both{buffers, buffers + 1};
+  const View in{0, 0, 0, DType::f64, {count}, {1}, {0}};
+  const View out{0, 1, 8, DType::f64, {count}, {1}, {0}};
+  dt::Cpu cpu;
+  cpu.run(cpu.compile({{{"test", dt::backend::Move{}, {{0, {in, in}, {out}}}}}, 2}), {both, {}});
+  CHECK(std::ranges::equal(x, std::span(sums).subspan(1, count), [](double a, double b) { return 2 * a == b; }));
+  CHECK((sums.front() == -1 && sums.back() == -1));
+}
+
 TEST_CASE("either operand of arithmetic may be one number, or one for each long row", "[map]") {
   for_each_isa([](dt::Cpu& cpu) {
     Arrays arrays(0);

@@ -137,6 +137,39 @@ TEST_CASE("products that span several blocks are right in every transposition", 
   (arrays.one_in(2) ? check_product : check_epilogue)(arrays, sizes, a, b, c);
 }
 
+TEST_CASE("rows and columns whose leading dimensions lie apart from the rest are right", "[contract]") {
+  const int seed = GENERATE(range(0, 24));
+  Arrays arrays(seed);
+  const Shape apart = arrays.pick({Shape{2, 7, 9}, Shape{2, 3, 50}});
+  const Shape other = arrays.pick({Shape{5}, Shape{2, 49}});
+  const Sizes sizes{
+      arrays.pick({Shape{}, Shape{2}}), seed % 2 == 0 ? apart : other, seed % 2 == 0 ? other : apart, {4}};
+  CAPTURE(seed, sizes.a(), sizes.b());
+  // As images lie: one dimension moves to just before the last.
+  const auto placed = [&](const Shape& shape) {
+    Shape order = dt::detail::iota_shape(shape.rank());
+    const Index moved = arrays.between(0, shape.rank() - 1);
+    order.erase_at(static_cast<int>(moved));
+    order.insert_at(std::max(0, shape.rank() - 2), moved);
+    return arrays.place(DType::f32, shape, order);
+  };
+  const View a = arrays.filled(placed(sizes.a()), 3);
+  const View b = arrays.filled(placed(sizes.b()), 3);
+  (seed % 4 < 2 ? check_product : check_epilogue)(arrays, sizes, a, b, placed(sizes.c()));
+}
+
+TEST_CASE("products in f64 are right at every edge of a block", "[contract]") {
+  const Shape size =
+      GENERATE(Shape{13, 67, 530}, Shape{40, 256, 70}, Shape{3, 130, 300}, Shape{5, 3, 2}, Shape{1, 9, 77});
+  const int flips = GENERATE(range(0, 4));
+  Arrays arrays(flips);
+  const Sizes sizes{{}, {size[0]}, {size[1]}, {size[2]}};
+  CAPTURE(size, flips);
+  const View a = arrays.filled(matrix(arrays, DType::f64, sizes.a(), flips % 2 == 1), 300, 1 + 0x1p-10);
+  const View b = arrays.filled(matrix(arrays, DType::f64, sizes.b(), flips >= 2), 300);
+  check_product(arrays, sizes, a, b, matrix(arrays, DType::f64, sizes.c(), false));
+}
+
 TEST_CASE("products of two bf16 operands are right at even and odd sizes", "[contract]") {
   const Shape size = GENERATE(Shape{13, 70, 1100}, Shape{7, 300, 34}, Shape{20, 33, 35}, Shape{5, 16, 2});
   const int flips = GENERATE(range(0, 4));

@@ -118,5 +118,37 @@ TEST_CASE("taps that share their pixels are right for any stride and dilation", 
   check_role(arrays, kernel, {x, Shape{1, o, c, kh, kw}, Shape{1, 1, o, oh, ow}}, 2);
 }
 
+TEST_CASE("3 by 3 windows over many channels are right at any size and padding", "[convolution]") {
+  // Images, groups, input channels, output channels, height and width.
+  const Shape size = GENERATE(Shape{1, 1, 45, 50, 23, 22}, Shape{2, 2, 50, 43, 14, 14}, Shape{1, 1, 44, 44, 2, 301},
+                              Shape{1, 1, 60, 100, 14, 14});
+  const int seed = GENERATE(0, 1);
+  Arrays arrays(static_cast<int>(size.elements()) + seed);
+  const Convolution kernel{.role = roles[seed], .pads = {arrays.between(0, 2), arrays.between(0, 2)}};
+  check_role(arrays, kernel,
+             {Shape{size[0], size[1], size[2], size[4], size[5]}, Shape{size[1], size[3], size[2], 3, 3},
+              Shape{size[0], size[1], size[3], size[4], size[5]}},
+             1);
+}
+
+TEST_CASE("an infinite pixel gives infinities in its windows, and changes no other", "[convolution]") {
+  constexpr Index channels = 64;
+  constexpr Index side = 30;
+  Arrays arrays(0);
+  const Shape order{0, 1, 2, 3, 4};
+  const View x = arrays.place(DType::f32, {1, 1, channels, side, side}, order);
+  const View w = arrays.place(DType::f32, {1, channels, channels, 3, 3}, order);
+  const View y = arrays.place(DType::f32, {1, 1, channels, side - 2, side - 2}, order);
+  Values pixels(x.shape.elements(), 1);
+  pixels[side + 1] = INFINITY;
+  arrays.write(x, pixels);
+  arrays.write(w, Values(w.shape.elements(), 1));
+  arrays.run(Convolution{}, {.inputs = {x, w}, .outputs = {y}});
+  Values expected;
+  dt::detail::for_each_index(
+      y.shape, [&](const Shape& at) { expected.push_back(at[3] < 2 && at[4] < 2 ? double{INFINITY} : 9 * channels); });
+  arrays.check(y, expected);
+}
+
 }  // namespace
 }  // namespace dense_test

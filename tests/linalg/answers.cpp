@@ -223,6 +223,7 @@ TEST_CASE_METHOD(Algebra, "operands that do not fit are refused, and NaN gives N
   CHECK_THROWS_WITH(la::solve(square, given({3}, {1, 2, 3})), Contains("a has 2 rows, but b has 3"));
   CHECK_THROWS_WITH(la::solve(square, given({}, {1})), Contains("rank 0"));
   CHECK_THROWS_WITH(la::lstsq(square, square, {.rcond = -1}), Contains("rcond is -1"));
+  CHECK(dt::to_host(dt::all(dt::isnan(la::solve(given({2, 2}, {0, 2, std::nan(""), 4}), square)))).item<bool>());
   for (const int n : {2, 11}) {
     Dense a = Dense::identity(n);
     a(1, 0) = std::nan("");

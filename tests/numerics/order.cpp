@@ -245,6 +245,9 @@ TEST_CASE_METHOD(Numerics, "bincount and histogram are NumPy's", "[order]") {
   check_values(dt::histogram(vector({}), 2).edges, {0, 0.5, 1});
   CHECK_THROWS_WITH(dt::to_host(dt::histogram(x, vector({2, 1})).counts), mentions("edges"));
   CHECK_THROWS_WITH(dt::histogram(x, 0), mentions("0 bins"));
+  for (const Tensor& hopeless : {vector({1e20, 1e20}), vector({-1e308, 0, 1e308}, DType::f64)})
+    CHECK_THROWS_WITH(dt::to_host(dt::histogram(hopeless).counts), mentions("cannot be cut"));
+  check_values(dt::histogram(vector({0x1p24, 0x1p24 + 1}, DType::i64), vector({0, 0x1p24})).counts, {1}, DType::i64);
   // Each edge is in the bin that it opens, however the division rounds.
   const Tensor borders = dt::histogram(vector({0.1, 7.3}, DType::f64), 97).edges;
   Doubles ones(97, 1);

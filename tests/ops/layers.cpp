@@ -308,6 +308,17 @@ TEST_CASE_METHOD(Grid, "a convolution of integers is exact", "[convolution]") {
         integers({1, 1, 2, 2}, {0, large - 1, 3 * large - 3, 4 * large - 4}));
 }
 
+TEST_CASE_METHOD(Grid, "a window of one tap gives what a wider one does that is otherwise zero", "[convolution]") {
+  const Layout layout = GENERATE_COPY(from_range(all_layouts(mesh, 4)));
+  const std::int64_t stride = GENERATE(1, 2);
+  const Tensor x = place(counting({2, 3, 5, 4}), layout);
+  const Tensor weights = place(counting({4, 3, 1, 1}));
+  const Tensor bias = place(counting({4}));
+  const Tensor wider = dt::pad(weights, {{0, 0}, {0, 0}, {1, 1}, {1, 1}});
+  CHECK(dt::to_host(dt::conv2d(x, weights, bias, {.strides = stride})) ==
+        dt::to_host(dt::conv2d(x, wider, bias, {.strides = stride, .pads = 1})));
+}
+
 TEST_CASE_METHOD(Grid, "windows that do not fit are refused", "[convolution]") {
   const Tensor x = draw({1, 1, 4, 4});
   CHECK_THROWS_WITH(dt::conv2d(x, draw({1, 1, 5, 1})), mentions("spans 5"));

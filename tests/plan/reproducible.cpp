@@ -84,6 +84,45 @@ TEST_CASE("reproducible sums move little, and err at most twice as much as the u
   }
 }
 
+TEST_CASE("a reproducible product for a few rows leaves split weights where they lie", "[reproducible]") {
+  const dt::Runtime<dt::Cpu> cpu({.devices = 3, .reproducible = true});
+  const dt::Mesh mesh("x=3");
+  const std::int64_t depth = GENERATE(1536, 1500, 700);
+  const dt::DType dtype = GENERATE(dt::DType::f32, dt::DType::bf16, dt::DType::f64);
+  Random random(depth);
+  const dt::HostTensor x = random_tensor(random, {2, depth}, dtype);
+  const dt::HostTensor w = random_tensor(random, {depth, 900}, dtype);
+  const auto product = [&](const char* x_layout, const char* w_layout) {
+    const Ordered left = dt::distribute(cpu, x, dt::Layout(mesh, x_layout));
+    const Ordered right = dt::distribute(cpu, w, dt::Layout(mesh, w_layout));
+    const std::int64_t before = cpu.stats().bytes_moved;
+    const Ordered result = dt::matmul(left, right);
+    if (depth == 1536) CHECK(cpu.stats().bytes_moved - before < std::ssize(w.bytes()) / 10);
+    return dt::to_host(result);
+  };
+  CHECK(product("-,x", "x,-") == product("-,-", "-,-"));
+}
+
+TEST_CASE("quantized and sparse products have the same bits for any layout and any batch", "[reproducible]") {
+  const dt::Runtime<dt::Cpu> cpu({.devices = 3, .reproducible = true});
+  const dt::Mesh mesh("x=3");
+  Random random(3);
+  const dt::HostTensor x = random_tensor(random, {9, 768});
+  const dt::HostTensor w = random_tensor(random, {50, 768});
+  const auto products = [&](const char* layout, std::int64_t rows) {
+    const Ordered some = dt::slice_axis(dt::broadcast(cpu, x, mesh), 0, 0, rows);
+    const Ordered weights = dt::distribute(cpu, w, dt::Layout(mesh, layout));
+    const auto first_row = [](const Ordered& y) { return dt::to_host(dt::slice_axis(y, 0, 0, 1)); };
+    return std::vector{first_row(dt::linear(some, dt::quantize(weights, dt::Quantization::q4_k))),
+                       first_row(dt::linear(some, dt::quantize(weights, dt::Quantization::q8_0))),
+                       first_row(dt::transpose(dt::matmul(dt::to_sparse(dt::relu(weights)), dt::transpose(some))))};
+  };
+  const std::vector<dt::HostTensor> want = products("-,-", 9);
+  for (const char* layout : {"-,-", "x,-", "-,x"}) {
+    for (const std::int64_t rows : {1, 2, 9}) CHECK(products(layout, rows) == want);
+  }
+}
+
 TEST_CASE("a backend that does not promise the order refuses the mode", "[reproducible]") {
   CHECK_THROWS_WITH(dt::Runtime<toy::Toy>({.reproducible = true}), Catch::Contains("no reproducible mode"));
 }

@@ -247,7 +247,8 @@ inline constexpr std::int64_t ordered_block = 256;
 /// - Reduce takes its dimensions from the last to the first. It combines each `ordered_block` of one, then each block
 ///   of those results, and so on. In a block of reals, term i meets term i + 128, then i + 64, down to i + 1.
 /// - Contract chains fused multiply-adds through each block of its flattened depth, and adds the blocks up in turn.
-/// - Scan and Scatter go term by term.
+/// - Scan and Scatter go term by term, and so does SparseContract, which rounds each product first.
+/// - QuantizedLinear takes any one order that depends neither on the number of rows nor on that of outputs.
 bool has_fixed_order(const Kernel& kernel);
 
 }  // namespace dtensor::backend

@@ -18,9 +18,8 @@ DTENSOR_INLINE bool is_optional(const Kernel& kernel) {
 }
 
 DTENSOR_INLINE bool has_fixed_order(const Kernel& kernel) {
-  return !is_optional(kernel) ||
-         detail::holds_any<Contract, MapReduce, JoinedMap, JoinedGather, ArgReduce, Dequantize, SortValues, HostCall>(
-             kernel);
+  return !is_optional(kernel) || detail::holds_any<Contract, MapReduce, JoinedMap, JoinedGather, ArgReduce, Dequantize,
+                                                   SortValues, HostCall, SparseContract, QuantizedLinear>(kernel);
 }
 
 }  // namespace dtensor::backend

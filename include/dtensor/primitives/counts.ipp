@@ -103,7 +103,12 @@ inline std::pair<Value, Value> equal_bins(Value x, const EqualBins& bins) {
       build::clip(build::astype((build::astype(x, DType::f64) - low) / width, DType::i64), build::number(x, 0), top);
   const Value bin = build::minimum(guess - (x < edge(guess)) + (x >= edge(guess + 1)), top);
   const Value is_inside = build::logical_and(x >= build::astype(low, x.dtype()), x <= build::astype(high, x.dtype()));
-  return {build::where(is_inside, bin, build::number(x, -1)), edge(build::iota(x.graph(), {bins.count + 1}, 0))};
+  const Value numbers = build::iota(x.graph(), {bins.count}, 0);
+  const Value rises = build::all(edge(numbers) < edge(numbers + 1), 0);
+  return {build::checked(build::where(is_inside, bin, build::number(x, -1)), build::logical_not(rises),
+                         ErrorCode::invalid_argument,
+                         "the range cannot be cut into so many bins in this dtype. Use fewer bins or another range."),
+          edge(build::iota(x.graph(), {bins.count + 1}, 0))};
 }
 
 inline Value bins_between(Value x, Value edges) {
@@ -115,7 +120,10 @@ inline Value bins_between(Value x, Value edges) {
   const Value after = build::searchsorted(build::checked(edges, build::logical_not(rises), ErrorCode::invalid_argument,
                                                          "the edges must not fall. Sort them."),
                                           x, SearchSide::right);
-  return build::where(build::equal(x, last), build::number(x, count - 1), after - 1);
+  // Comparing in the dtype of the edges would round an integer onto the last one.
+  const bool is_mixed = is_float(x.dtype()) != is_float(edges.dtype());
+  const Value is_last = build::equal(is_mixed ? build::astype(x, DType::f64) : x, last);
+  return build::where(is_last, build::number(x, count - 1), after - 1);
 }
 
 namespace build {

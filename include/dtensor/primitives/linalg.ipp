@@ -2,12 +2,14 @@
 #include <dtensor/graph/graph.hpp>
 #include <dtensor/primitives/elementwise.hpp>
 #include <dtensor/primitives/linalg.hpp>
+#include <dtensor/primitives/shape.hpp>
+#include <dtensor/primitives/structure.hpp>
 
 namespace dtensor::detail {
 
 /// Labels are the factors. One that is in a single tensor is summed over or repeated, which makes the gradient for an
 /// operand the same contraction with the tensors' places changed.
-struct Contraction final : Primitive {
+struct Contraction final : Composite {
   Contraction(Shape label_sizes, std::array<Labels, 3> tensor_labels, DType result_dtype)
       : sizes(std::move(label_sizes)), labels(std::move(tensor_labels)), dtype(result_dtype) {}
 
@@ -31,6 +33,40 @@ struct Contraction final : Primitive {
       ShardingRule::Tensor& tensor = t < 2 ? rule.operands[t] : rule.results[0];
       for (int dim = 0; dim < labels[t].rank(); ++dim) tensor[dim].factor = static_cast<int>(labels[t][dim]);
     }
+  }
+
+  /// For few results of long sums, as in decoding, where the sums of blocks are less to move than the operands.
+  [[nodiscard]] std::vector<ShardingRule> ordered_ways(const ShardingRule& blank) const override {
+    constexpr std::int64_t most_blocks = 256;
+    const Labels depth = roles().depth;
+    if (!is_float(dtype) || depth.rank() != 1 || !labels[0].contains(depth[0]) || !labels[1].contains(depth[0]))
+      return {};
+    const std::int64_t blocks = ceil_divide(sizes[depth[0]], backend::ordered_block);
+    const std::int64_t larger = std::max(blank.operands[0].shape.elements(), blank.operands[1].shape.elements());
+    const bool has_room = std::ranges::max({labels[0].rank(), labels[1].rank(), labels[2].rank()}) < max_rank;
+    if (blocks < 2 || blocks > most_blocks || blank.results[0].shape.elements() > larger / blocks / 8 || !has_room)
+      return {};
+    ShardingRule rule = blank;
+    shard(rule);
+    rule.decomposes = true;
+    return {std::move(rule)};
+  }
+
+  /// The kernel's chain through each block, and then its sum of the blocks in turn.
+  [[nodiscard]] Values decompose(ValueSpan operands, std::span<const Tiling> tilings) const override {
+    const std::int64_t length = sizes[roles().depth[0]];
+    const std::int64_t whole = length / backend::ordered_block * backend::ordered_block;
+    Value total;
+    for (const Interval terms : {Interval{0, whole}, Interval{whole, length}}) {
+      if (terms.size() == 0) continue;
+      const Value split = sums_of_blocks(operands, terms);
+      const Value sums = build::relayout(split, Layout::replicated(tilings[0].mesh, split.rank()));
+      for (std::int64_t i = 0; i < sums.shape()[0]; ++i) {
+        const Value block = build::squeeze(build::slice_axis(sums, 0, i, i + 1), 0);
+        total = total ? total + block : block;
+      }
+    }
+    return {build::astype(total, dtype)};
   }
 
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
@@ -104,6 +140,23 @@ struct Contraction final : Primitive {
       if (!labels[2].contains(label)) found.depth.push_back(label);
     }
     return found;
+  }
+
+  /// The result for each block of `terms`, which are whole blocks or less than one, along a new first dimension.
+  [[nodiscard]] Value sums_of_blocks(ValueSpan operands, Interval terms) const {
+    const std::int64_t summed = roles().depth[0];
+    Contraction blocked(sizes, labels, widened(dtype));
+    blocked.sizes[summed] = std::min(terms.size(), backend::ordered_block);
+    blocked.sizes.push_back(terms.size() / blocked.sizes[summed]);
+    blocked.labels[2].insert_at(0, sizes.rank());
+    Values cut;
+    for (const int t : {0, 1}) {
+      const auto dim = static_cast<int>(std::ranges::find(labels[t], summed) - labels[t].begin());
+      blocked.labels[t].insert_at(dim, sizes.rank());
+      cut.push_back(build::reshape(build::slice_axis(operands[t], dim, terms.start, terms.stop),
+                                   permuted(blocked.sizes, blocked.labels[t])));
+    }
+    return emit_all(std::move(blocked), cut)[0];
   }
 
   [[nodiscard]] Shape local_sizes(const std::array<Shape, 3>& shapes) const {

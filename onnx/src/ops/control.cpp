@@ -85,12 +85,14 @@ class LoopCall {
   }
 
   [[nodiscard]] Values counted(std::int64_t rounds) const {
-    const auto step = [&](const TensorList& carries, const Tensor& round) {
-      const Values results = run_round(round, appended({}, carries));
-      return std::pair(held(c_, carries_of(results)), held(c_, stacked_of(results)));
+    using Numbered = std::pair<Tensor, TensorList>;
+    const auto step = [&](const Numbered& carries, const TensorList& /*slices*/) {
+      const Values results = run_round(carries.first, appended({}, carries.second));
+      return std::pair(Numbered(carries.first + 1, held(c_, carries_of(results))), held(c_, stacked_of(results)));
     };
-    const auto [last, stacks] = scan(step, held(c_, first_), c_.counting(rounds));
-    return appended(appended({}, last), stacks);
+    const auto [last, stacks] =
+        scan(step, Numbered(c_.filled({}, 0, DType::i64), held(c_, first_)), TensorList(), {.length = rounds});
+    return appended(appended({}, last.second), stacks);
   }
 
   [[nodiscard]] Values until_false() const {

@@ -175,14 +175,38 @@ DTENSOR_SIMD V multiply_add(V a, V b, V c) {
 #endif
 }
 
+/// `a` if it is larger, and else `b`, so a NaN in `b` stays. GCC would compare and blend wherever one is a constant.
+template <class V>
+DTENSOR_SIMD V larger_or(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vector<float>>) return _mm512_maskz_max_ps(0xffff, a, b);
+  if constexpr (std::is_same_v<V, Vector<double>>) return _mm512_maskz_max_pd(0xff, a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vector<float>>) return _mm256_max_ps(a, b);
+  if constexpr (std::is_same_v<V, Vector<double>>) return _mm256_max_pd(a, b);
+#endif
+  return a > b ? a : b;
+}
+template <class V>
+DTENSOR_SIMD V smaller_or(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vector<float>>) return _mm512_maskz_min_ps(0xffff, a, b);
+  if constexpr (std::is_same_v<V, Vector<double>>) return _mm512_maskz_min_pd(0xff, a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vector<float>>) return _mm256_min_ps(a, b);
+  if constexpr (std::is_same_v<V, Vector<double>>) return _mm256_min_pd(a, b);
+#endif
+  return a < b ? a : b;
+}
+
 /// NaN wins.
 template <class V>
 DTENSOR_SIMD V maximum(V a, V b) {
-  return a != a ? a : (a > b ? a : b);
+  return a != a ? a : larger_or(a, b);
 }
 template <class V>
 DTENSOR_SIMD V minimum(V a, V b) {
-  return a != a ? a : (a < b ? a : b);
+  return a != a ? a : smaller_or(a, b);
 }
 
 /// Combines the lanes pairwise. `combine` takes vectors of any width.

@@ -46,10 +46,8 @@ struct Strip {
     if constexpr (vectors == 0) *row = value;
     if constexpr (vectors > 0) store(row + part * lanes<T>, value, lanes_in(part));
   }
-  [[nodiscard]] static V add_product(T weight, V factor, V sum) {
-    if constexpr (vectors == 0) return weight * factor + sum;
-    if constexpr (vectors > 0) return multiply_add(splat<V>(weight), factor, sum);
-  }
+  /// Not fused, so that it rounds as the product does that is made of simpler kernels.
+  [[nodiscard]] static V add_product(T weight, V factor, V sum) { return weight * factor + sum; }
 
   Index last_lanes;
 };

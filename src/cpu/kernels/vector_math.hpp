@@ -45,8 +45,7 @@ DTENSOR_SIMD V mend(V value, Mask hard, const Exact& exact) {
 /// Keeps NaN.
 template <class V>
 DTENSOR_SIMD V clamp(V x, double low, double high) {
-  x = splat<V>(low) > x ? splat<V>(low) : x;
-  return splat<V>(high) < x ? splat<V>(high) : x;
+  return smaller_or(splat<V>(high), larger_or(splat<V>(low), x));
 }
 
 /// Ties to even.
@@ -133,8 +132,26 @@ DTENSOR_SIMD V exp(V x) {
   const auto vanishes = x < splat<V>(single ? -104 : -746);
   const V highest = splat<V>(single ? 89 : 710);
   BitsOf<V> n;
-  const V fraction = split_exp(vanishes ? V{} : (highest < x ? highest : x), n) + 1;
+  const V fraction = split_exp(vanishes ? V{} : smaller_or(highest, x), n) + 1;
   return vanishes ? V{} : scaled(fraction, n);
+}
+
+/// For floats, exp(x) in half the steps, for an x of at most 89. What would be subnormal may be zero, and an error of
+/// 2 ulp grows by one for each 8 in the size of x.
+template <class V>
+DTENSOR_SIMD V quick_exp(V x) {
+  using F = FloatTraits<V>;
+  if constexpr (!F::single) return exp(x);
+  constexpr double fit[] = {1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273};
+  const V binary = splat<V>(1.4426950408889634);
+  // The powers of two that go with -88 and 89 have the bits of zero and of infinity.
+  x = larger_or(splat<V>(-88), x);
+  const V shifted = multiply_add(x, binary, splat<V>(F::rounder + F::bias));
+  const V rest = multiply_add(x, binary, (F::rounder + F::bias) - shifted);
+  V power = splat<V>(fit[5]);
+#pragma GCC unroll 5
+  for (int i = 4; i >= 0; --i) power = multiply_add(power, rest, splat<V>(fit[i]));
+  return power * bits_as<V>(bits_as<UnsignedOf<V>>(shifted) << F::fraction_bits);
 }
 
 /// expm1 for |x| <= 40.
@@ -239,7 +256,7 @@ DTENSOR_SIMD V positive_erfc(V x) {
       -0.06081090995424381, 0.0670161483120225,   0.00630640406643563,  -0.08494013088848819, 0.06196410858991278,
       0.04304992803263148,  -0.0714753109299872,  0.003223743915394821, 0.02060567328180641};
   const V t = 2 / (x + 2);
-  return polynomial<(single ? 10 : 24)>(t - 0.5F, single ? short_fit : long_fit) * t * exp(-x * x);
+  return polynomial<(single ? 10 : 24)>(t - 0.5F, single ? short_fit : long_fit) * t * quick_exp(-x * x);
 }
 
 /// Within 3 ulp.
@@ -267,17 +284,9 @@ DTENSOR_SIMD V gelu(V x) {
 /// 2 / (1 + tanh(√(2/π) (x + 0.044715 x³))), which is 1 + exp(-2 times that argument).
 template <class V>
 DTENSOR_SIMD V gelu_tanh_divisor(V x) {
-  constexpr bool single = FloatTraits<V>::single;
-  constexpr double gain = -1.5957691216057308 * (single ? 1.4426950408889634 : 1);
+  constexpr double gain = -1.5957691216057308;
   const V exponent = x * multiply_add(x * x, splat<V>(gain * 0.044715), splat<V>(gain));
-  if constexpr (!single) return exp(exponent) + 1;
-  // Beside 1, a power of two needs no care for subnormals, which halves the work. 2^128 comes out as infinity.
-  constexpr double series[] = {1, 0.693147182, 0.240226507, 0.0555041087, 0.00961812911, 0.00133335581, 0.000154035304};
-  const V bounded = clamp(exponent, -30, 128);
-  const V shifted = bounded + FloatTraits<V>::rounder;
-  const V fraction = polynomial<7>(bounded - (shifted - FloatTraits<V>::rounder), series);
-  const auto whole = bits_as<UnsignedOf<V>>(shifted) << FloatTraits<V>::fraction_bits;
-  return bits_as<V>(bits_as<UnsignedOf<V>>(fraction) + whole) + 1;
+  return quick_exp(FloatTraits<V>::single ? clamp(exponent, -30, 89) : exponent) + 1;
 }
 
 template <class V>

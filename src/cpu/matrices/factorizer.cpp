@@ -86,8 +86,10 @@ void Factorizer::cholesky(const Matrix& a) const {
 }
 
 void Factorizer::solve(const Factor& a, const Matrix& b, const backend::TriangularSolve& triangle) const {
-  if (b.rows <= small_triangle) return small_solve(a, b, triangle.lower, triangle.unit_diagonal);
-  auto [first, second] = halves(b.rows, small_triangle);
+  // With many columns, even small products are faster than Eigen's portable loop.
+  const Index small = b.columns < small_triangle ? small_triangle : small_panel;
+  if (b.rows <= small) return small_solve(a, b, triangle.lower, triangle.unit_diagonal);
+  auto [first, second] = halves(b.rows, small);
   if (!triangle.lower) std::swap(first, second);
   solve(a.block(first, first), b.row_range(first), triangle);
   multiply(a.block(second, first), b.row_range(first), b.row_range(second), Update::subtract);

@@ -86,8 +86,9 @@ void small_lu(const Matrix& matrix, Index* pivots) {
   visit_mapped(matrix, [&]<class T>(Mapped<T> a) {
     for (Index j = 0; j < a.cols(); ++j) {
       const T* const column = &a(0, j);
-      pivots[j] =
-          std::ranges::max_element(column + j, column + a.rows(), {}, [](T x) { return size_of_entry(x); }) - column;
+      // NaN wins, or a column of zeros and NaN would pass for singular.
+      const auto rank_of = [](T x) { return std::min(std::numeric_limits<double>::infinity(), size_of_entry(x)); };
+      pivots[j] = std::ranges::max_element(column + j, column + a.rows(), {}, rank_of) - column;
       swap_rows(matrix, pivots, {j, j + 1});
       if (a(j, j) != T(0)) divide(lower_part(a, j + 1, j), a(j, j));
       for (Index k = j + 1; k < a.cols(); ++k) lower_part(a, j + 1, k) -= T(a(j, k)) * lower_part(a, j + 1, j);

@@ -108,14 +108,14 @@ class DequantizeOperation final : public Operation {
 
 class LinearOperation final : public Operation {
  public:
-  LinearOperation(Quantization quantization, const backend::Task& task, Isa isa)
-      : routines_(DTENSOR_FOR_ISA(isa, quantized_routines)(quantization)),
+  LinearOperation(Quantization quantization, const backend::Task& task, const Loops& loops)
+      : routines_(DTENSOR_FOR_ISA(loops.isa, quantized_routines)(quantization)),
         x_(task.inputs[0], 1),
         blocks_(task.inputs[1], 2),
         y_(task.outputs[0], 1),
         depth_(task.inputs[0].shape[-1]),
         row_stride_(task.inputs[1].strides[0]),
-        uses_panels_(x_.count() > most_streamed_rows),
+        uses_panels_(x_.count() > most_streamed_rows || loops.keeps_order),
         padded_rows_(uses_panels_ ? dense::round_up(x_.count(), routines_.tile_rows) : x_.count()),
         x_runs_(Pieces::at_most(padded_rows_, most_panel_rows, uses_panels_ ? routines_.tile_rows : 1)),
         weight_runs_(runs_of(blocks_.count(), weight_row_cost(x_runs_.length), routines_.panel_rows)) {}
@@ -201,7 +201,7 @@ OperationPtr prepare(const backend::Dequantize& kernel, const backend::Task& tas
 }
 
 OperationPtr prepare(const backend::QuantizedLinear& kernel, const backend::Task& task, const Loops& loops) {
-  return std::make_unique<quantized::LinearOperation>(kernel.quantization, task, loops.isa);
+  return std::make_unique<quantized::LinearOperation>(kernel.quantization, task, loops);
 }
 
 }  // namespace dtensor::cpu

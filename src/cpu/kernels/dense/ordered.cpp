@@ -12,7 +12,10 @@ template <class Sum, class T, int Rows, int Steps>
 DTENSOR_SIMD void extend_chains(const Sum* a, Index a_stride, const T* b, Index b_stride, Index columns, Sum* sums) {
   constexpr Index strip = ordered_strip_bytes / sizeof(Sum);
   for_each_vector<lanes<Sum>>(columns, [&](Index j, Index count) DTENSOR_BODY {
-    __builtin_prefetch(b + (Steps + j / lanes<Sum> % Steps) * b_stride + j, 0, 2);
+    if (j * Index{sizeof(T)} % cache_line == 0) {
+#pragma GCC unroll 4
+      for (int k = 0; k < Steps; ++k) __builtin_prefetch(b + (Steps + k) * b_stride + j, 0, 2);
+    }
     Vector<Sum> held[Rows];
 #pragma GCC unroll 4
     for (int i = 0; i < Rows; ++i) held[i] = load<Vector<Sum>>(sums + i * strip + j);

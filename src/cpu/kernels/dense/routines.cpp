@@ -8,31 +8,7 @@ namespace {
 /// Passes over a NaN in `candidate`, which still reaches the result through its exponential.
 template <class V>
 DTENSOR_SIMD V larger(V best, V candidate) {
-#ifdef __AVX2__
-  // GCC compares and blends wherever one side is a constant.
-  if constexpr (sizeof(LaneOf<V>) == 4) {
-    asm("vmaxps %0, %1, %0" : "+v"(best) : "v"(candidate));
-    return best;
-  }
-#endif
-  return candidate > best ? candidate : best;
-}
-
-/// exp(x) for an x of at most about 0, in half the steps. What would be subnormal may be zero.
-template <class V>
-DTENSOR_SIMD V weight_of(V x) {
-  using F = FloatTraits<V>;
-  if constexpr (!F::single) return exp(x);
-  constexpr double fit[] = {1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273};
-  const V binary = splat<V>(1.4426950408889634);
-  // The power of two that goes with -88 has the bits of zero.
-  x = larger(x, splat<V>(-88));
-  const V shifted = multiply_add(x, binary, splat<V>(F::rounder + F::bias));
-  const V rest = multiply_add(x, binary, (F::rounder + F::bias) - shifted);
-  V power = splat<V>(fit[5]);
-#pragma GCC unroll 5
-  for (int i = 4; i >= 0; --i) power = multiply_add(power, rest, splat<V>(fit[i]));
-  return power * bits_as<V>(bits_as<UnsignedOf<V>>(shifted) << F::fraction_bits);
+  return larger_or(candidate, best);
 }
 
 /// What to take off scores whose maximum this is. Scores that are all hidden so far must give zeros, not NaN.
@@ -49,7 +25,7 @@ typename dense::SoftmaxSteps<T>::Sum exponentiate_row(T* scores, Index count) {
   const V shift = shift_for(splat<V>(maximum_of_lanes(largest)));
   V total{};
   for (Index j = 0; j < count; j += lanes<T>) {
-    const V weights = weight_of(load<V>(scores + j) - shift);
+    const V weights = quick_exp(load<V>(scores + j) - shift);
     store(scores + j, weights);
     total += weights;
   }
@@ -76,11 +52,11 @@ void exponentiate_columns(const Matrix& scores, T* maxima, T* totals, T* shrinks
     V total{};
 #pragma GCC unroll 4
     for (Index at = 0; at < end; at += stride) {
-      const V weights = weight_of(load<V>(column + at) - shift);
+      const V weights = quick_exp(load<V>(column + at) - shift);
       store(column + at, weights);
       total += weights;
     }
-    const V shrink = weight_of(before - shift);
+    const V shrink = quick_exp(before - shift);
     store(maxima + j, largest);
     store(totals + j, multiply_add(load<V>(totals + j), shrink, total));
     store(shrinks + j, shrink);
@@ -97,7 +73,7 @@ void differentiate_columns(const Matrix& scores, const Matrix& gradients, const 
     T* const slopes = reinterpret_cast<T*>(gradients.data) + i * scores.row_stride;
     for (Index j = 0; j < columns; j += lanes<T>) {
       const V score = load<V>(row + j);
-      const V weights = weight_of(score - load<V>(tops + j) - load<V>(rests + j));
+      const V weights = quick_exp(score - load<V>(tops + j) - load<V>(rests + j));
       const auto is_hidden = score == -FloatTraits<V>::infinity;
       store(row + j, is_hidden ? V{} : weights);
       store(slopes + j, is_hidden ? V{} : weights * (load<V>(slopes + j) - load<V>(means + j)));

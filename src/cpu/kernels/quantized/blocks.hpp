@@ -109,6 +109,13 @@ struct Blocks {
     return zero == 128 ? low ^ static_cast<std::int32_t>(0x80808080U) : low;
   }
 
+  /// The bytes whose lower four bits are that unit's.
+  DTENSOR_SIMD static UnitInts bytes_of(const std::byte* stretch, int first) {
+    constexpr int run = format.low.run;
+    return load<UnitInts>(stretch + first / size * bytes + format.low.offset + first % size / run / 2 * run +
+                          first % run);
+  }
+
   struct Groups {
     UnitFloats scales;
     UnitFloats offsets;

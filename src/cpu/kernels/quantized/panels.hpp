@@ -10,9 +10,9 @@ inline constexpr int weight_rows = vector_bytes == 64 ? 32 : 16;
 inline constexpr int weight_vectors = weight_rows / lanes<float>;
 inline constexpr int x_rows = vector_bytes == 64 ? 8 : 4;
 
-/// Stores column i of the square `rows` at `to + i * weight_rows`.
-template <class V>
-DTENSOR_SIMD void store_columns(const V (&rows)[unit_lanes], LaneOf<V>* to) {
+/// Calls `visit(i, column)` for each column of the square `rows`.
+template <class V, class Visit>
+DTENSOR_SIMD void for_each_column(const V (&rows)[unit_lanes], const Visit& visit) {
   // Within each 16 bytes, these take the lanes or the pairs of lanes from one half of `a` and of `b` in turn.
   const auto zip = [&]<int width, int half>(V a, V b) DTENSOR_BODY {
     return [&]<int... i>(std::integer_sequence<int, i...>) DTENSOR_BODY {
@@ -35,13 +35,18 @@ DTENSOR_SIMD void store_columns(const V (&rows)[unit_lanes], LaneOf<V>* to) {
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
     if constexpr (lanes_of<V> == 4) {
-      store(to + i * weight_rows, columns[i]);
+      visit(i, columns[i]);
     } else {
-      store(to + i * weight_rows, __builtin_shufflevector(columns[i], columns[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
-      store(to + (i + 4) * weight_rows,
-            __builtin_shufflevector(columns[i], columns[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
+      visit(i, __builtin_shufflevector(columns[i], columns[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
+      visit(i + 4, __builtin_shufflevector(columns[i], columns[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
     }
   }
+}
+
+/// Stores column i at `to + i * weight_rows`.
+template <class V>
+DTENSOR_SIMD void store_columns(const V (&rows)[unit_lanes], LaneOf<V>* to) {
+  for_each_column(rows, [&](int i, V column) DTENSOR_BODY { store(to + i * weight_rows, column); });
 }
 
 /// A step is four codes along the depth. Codes too wide for short sums have their upper four bits in a second plane.
@@ -69,16 +74,24 @@ template <class Format, int planes>
       store_columns(scales, &panel.scales[index * unit_lanes][top]);
       if (Format::has_offsets) store_columns(offsets, &panel.offsets[index * unit_lanes][top]);
     }
+    // Bytes that hold two sets of four bits are turned once for both.
+    constexpr int run = Format::format.low.run;
+    constexpr bool has_two_units = Format::bits == 4 && run % unit_codes == 0;
     for (int first = 0; first < depth; first += unit_codes) {
-#pragma GCC unroll 2
-      for (int plane = 0; plane < planes; ++plane) {
-        UnitInts codes[unit_lanes];
+      if (has_two_units && first / run % 2 == 1) continue;
+      UnitInts codes[unit_lanes];
 #pragma GCC unroll 8
-        for (int i = 0; i < unit_lanes; ++i) {
-          codes[i] = Format::codes(rows[i], first);
-          if (planes > 1) codes[i] = codes[i] >> (4 * plane) & 0x0f0f0f0f;
-        }
-        store_columns(codes, &panel.codes[plane][first / 4][top]);
+      for (int i = 0; i < unit_lanes; ++i)
+        codes[i] = has_two_units ? Format::bytes_of(rows[i], first) : Format::codes(rows[i], first);
+      std::int32_t* const lower = &panel.codes[0][first / 4][top];
+      if constexpr (has_two_units || planes > 1) {
+        std::int32_t* const upper = has_two_units ? lower + run / 4 * weight_rows : &panel.codes[1][first / 4][top];
+        for_each_column(codes, [&](int i, UnitInts column) DTENSOR_BODY {
+          store(lower + i * weight_rows, column & 0x0f0f0f0f);
+          store(upper + i * weight_rows, column >> 4 & 0x0f0f0f0f);
+        });
+      } else {
+        store_columns(codes, lower);
       }
     }
   }
