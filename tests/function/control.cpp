@@ -176,4 +176,37 @@ TEST_CASE_METHOD(Devices, "Jacobians and Hessians are those worked out by hand",
   CHECK(numbers(dt::hvp(cubic, x, vector({1, 0, -1}))) == Numbers{6, 0, -18});
 }
 
+TEST_CASE_METHOD(Devices, "what passes through nested loops and branches is not overwritten later", "[control]") {
+  using Pass = std::function<Tensor(const Tensor&)>;
+  const Tensor yes = vector({1});
+  const Tensor unused = vector({7, 7});
+  const auto in_branch = [&](const Pass& inner) -> Pass {
+    return [&, inner](const Tensor& x) {
+      return dt::cond(
+          yes, inner, [&](const Tensor&) { return unused; }, x);
+    };
+  };
+  const Pass same = [](const Tensor& x) { return x; };
+  const Pass no_rounds = [](const Tensor& x) {
+    return dt::fori_loop(
+        0, 0, [](const Tensor& /*i*/, const Tensor& c) { return -c; }, x);
+  };
+  for (const Pass& pass : {in_branch(in_branch(same)), in_branch(in_branch(in_branch(same))), in_branch(no_rounds)}) {
+    const Variable total(vector({1, 2}));
+    const auto read_then_add = [&](const Tensor& change) {
+      const Tensor before = pass(total.read());
+      total.assign_add(change);
+      return before;
+    };
+    CHECK(numbers(dt::compile(cpu, read_then_add)(10)) == Numbers{1, 2});
+    CHECK(numbers(total.read()) == Numbers{11, 12});
+    const auto pass_then_update = [&](const Tensor& x) {
+      const Tensor sums = dt::cumsum(x, 0);
+      const Tensor before = pass(sums);
+      return before + dt::update_slice(sums, dt::slice_axis(before, 0, 0, 1) * 5.0, 1, 0);
+    };
+    CHECK(numbers(dt::compile(cpu, pass_then_update)(vector({1, 2}, "-"))) == Numbers{2, 8});
+  }
+}
+
 }  // namespace

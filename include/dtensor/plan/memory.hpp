@@ -60,17 +60,30 @@ class MemoryPlanner {
     for (const PlanOutput& output : plan_.outputs) lives_[plan_.base_of(output.value)].last_use = forever;
   }
 
-  void note_sharing(const PlanStep& step) {
-    const bool is_loop = dynamic_cast<const Loop*>(step.primitive.get()) != nullptr;
-    for (std::size_t i = 0; i < step.outputs.size(); ++i) {
-      lives_[step.outputs[i]].is_shared = true;
-      if (is_loop) lives_[plan_.base_of(step.inputs[i])].is_shared = true;
-      for (const std::shared_ptr<const Plan>& region : step.regions) {
-        const Home& home = region->home_of(region->outputs[i].value);
-        if (home.kind == Home::Kind::argument)
-          lives_[plan_.base_of(step.inputs[home.index + (is_loop ? 0 : 1)])].is_shared = true;
+  /// The inputs of a control step whose memory may come back as a result, from however deep a region.
+  static std::vector<PlanValueId> handed_on(const PlanStep& step) {
+    std::vector<PlanValueId> found;
+    if (dynamic_cast<const Loop*>(step.primitive.get()) != nullptr)
+      found.assign(step.inputs.begin(), step.inputs.begin() + std::ssize(step.outputs));
+    for (const std::shared_ptr<const Plan>& region : step.regions) {
+      Table<PlanValueId, bool> leaves(region->values.size());
+      for (const PlanOutput& output : region->outputs) leaves[region->base_of(output.value)] = true;
+      for (StepId id = region->steps.ids().back(); id; --id) {
+        const PlanStep& inner = region->steps[id];
+        if (std::ranges::none_of(inner.outputs, [&](PlanValueId output) { return leaves[output]; })) continue;
+        for (const PlanValueId input : handed_on(inner)) leaves[region->base_of(input)] = true;
+      }
+      const auto operands = std::span(step.inputs).last(region->arguments.size());
+      for (std::size_t i = 0; i < operands.size(); ++i) {
+        if (leaves[region->argument_values[i]]) found.push_back(operands[i]);
       }
     }
+    return found;
+  }
+
+  void note_sharing(const PlanStep& step) {
+    for (const PlanValueId output : step.outputs) lives_[output].is_shared = true;
+    for (const PlanValueId input : handed_on(step)) lives_[plan_.base_of(input)].is_shared = true;
   }
 
   /// Whether step `id` may write `result` over the stored value `old`.
