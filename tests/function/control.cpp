@@ -209,4 +209,14 @@ TEST_CASE_METHOD(Devices, "what passes through nested loops and branches is not 
   }
 }
 
+TEST_CASE_METHOD(Devices, "the index of fori_loop is a weak number also when a tensor says where to stop",
+                 "[control]") {
+  const auto add_index = [](const Tensor& i, const Tensor& carry) { return carry + i; };
+  const Tensor three = dt::sum(integers({3}));
+  const Tensor narrow = vector({1, 2}, "x", dt::DType::i32);
+  CHECK(numbers(dt::fori_loop(0, three, add_index, narrow)) == Numbers{4, 5});
+  CHECK(numbers(dt::fori_loop(1, three, add_index, dt::copy_to_mesh(narrow, dt::Layout(other, "z")))) == Numbers{4, 5});
+  CHECK(numbers(dt::fori_loop(dt::astype(three, dt::DType::i8), 200, add_index, vector({0}))) == Numbers{19897});
+}
+
 }  // namespace

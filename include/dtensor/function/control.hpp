@@ -81,8 +81,9 @@ auto scan(Body body, const Carry& first, const Xs& xs, const ScanOptions& option
                    detail::with_tensors(std::move(*ys), std::span(results).subspan(carried)));
 }
 
-/// For i from `start` up to `stop`, `carry = body(i, carry)`, where i is a weakly typed integer tensor of rank 0. With
-/// C++ integers as bounds it has a gradient; with a tensor of rank 0 among them it is a `while_loop`.
+/// For i from `start` up to `stop`, `carry = body(i, carry)`, where i is an integer tensor of rank 0, weakly typed
+/// unless `start` is a tensor. With C++ integers as bounds it has a gradient; with a tensor of rank 0 among them it is
+/// a `while_loop`.
 template <class Body, class Carry>
 Carry fori_loop(detail::Operand start, detail::Operand stop, Body body, const Carry& first, detail::Site site = {}) {
   const auto round = [&](const detail::AnyTensor& index, std::span<const detail::AnyTensor> inputs) {

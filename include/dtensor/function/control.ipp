@@ -180,16 +180,16 @@ DTENSOR_INLINE AnyTensors run_scan(TreeWalk first, TreeWalk xs, const ScanOption
   }));
 }
 
-/// The flag is carry 0, and each round ends by working out the next.
-inline Values trace_while(Trace& trace, const Op& op, Values carries, FunctionRef<Value(ValueSpan)> goes_on,
+/// The flag is carry 0, and each round ends by working out the next. `goes_on` takes the number of that round.
+inline Values trace_while(Trace& trace, const Op& op, Values carries, FunctionRef<Value(Value, ValueSpan)> goes_on,
                           build::LoopBody body) {
   for (Value& carry : carries) carry = carried_value(trace, carry);
-  carries.insert(carries.begin(), goes_on(carries));
+  carries.insert(carries.begin(), goes_on(build::constant(trace.graph, 0), carries));
   Values last = trace_loop(trace, op, {static_cast<int>(carries.size())}, carries, [&](Value round, ValueSpan inputs) {
     Values next = body(round, inputs.subspan(1));
     for (std::size_t i = 0; i < next.size(); ++i)
       next[i] = trace.graph.on_mesh(build::checked_cast(next[i], inputs[i + 1].dtype()), *inputs[i + 1].mesh());
-    next.insert(next.begin(), goes_on(next));
+    next.insert(next.begin(), goes_on(round + 1, next));
     return next;
   });
   last.erase(last.begin());
@@ -200,7 +200,7 @@ DTENSOR_INLINE AnyTensors run_while_loop(TreeWalk first, TreeFunction goes_on, L
   TransformScope scope(engine_of_loop("while_loop", {first}));
   Trace& trace = scope.trace();
   trace.begin_op("while_loop", site);
-  const auto test = [&](ValueSpan carries) {
+  const auto test = [&](Value /*round*/, ValueSpan carries) {
     return flag_of("while_loop", trace, goes_on(trace.wrap_all(carries))[0]);
   };
   return scope.finish(trace_while(
@@ -221,26 +221,19 @@ DTENSOR_INLINE AnyTensors run_fori_loop(Operand start, Operand stop, TreeWalk fi
     throw Error("fori_loop: a bound is {}{}, but must be an integer, or an integer tensor of rank 0.", each.dtype(),
                 each.shape());
   }
-  Values carries = trace.values_of(tensors_of(first));
-  const auto run = [&](Value index, ValueSpan inputs) {
-    return trace.values_of(body(trace.wrap(index), trace.wrap_all(inputs)));
+  const Values carries = trace.values_of(tensors_of(first));
+  const Value offset = low.type().weak ? low : build::astype(low, DType::i64);
+  const auto run = [&](Value round, ValueSpan inputs) {
+    return trace.values_of(body(trace.wrap(round + offset), trace.wrap_all(inputs)));
   };
   if (bound == nullptr) {
     const std::int64_t rounds = arange_length(start.number, stop.number, 1);
-    return scope.finish(trace_loop(trace, op, {static_cast<int>(carries.size()), 0, rounds}, carries,
-                                   [&](Value round, ValueSpan inputs) { return run(round + low, inputs); }));
+    return scope.finish(trace_loop(trace, op, {static_cast<int>(carries.size()), 0, rounds}, carries, run));
   }
-  const Value counter = build::astype(low, DType::i64);
-  carries.push_back(high.mesh() ? trace.graph.on_mesh(counter, *high.mesh()) : counter);
-  Values last = trace_while(
-      trace, op, carries, [&](ValueSpan inputs) { return inputs.back() < high; },
-      [&](Value /*round*/, ValueSpan inputs) {
-        Values next = run(inputs.back(), inputs.first(inputs.size() - 1));
-        next.push_back(inputs.back() + 1);
-        return next;
-      });
-  last.pop_back();
-  return scope.finish(last);
+  const auto goes_on = [&](Value round, ValueSpan /*carries*/) {
+    return build::astype(round + offset, DType::i64) < high;
+  };
+  return scope.finish(trace_while(trace, op, carries, goes_on, run));
 }
 
 DTENSOR_INLINE AnyTensors run_cond(const AnyTensor& flag, FunctionRef<void(bool)> side,
