@@ -101,6 +101,8 @@ TEST_CASE_METHOD(Devices, "a carry that changes is an error that names the leaf"
                     Catch::Contains("speed") && Catch::Contains("f32[2]"));
   CHECK_THROWS_WITH(loop([](const Tensor& x) { return dt::astype(x, dt::DType::f64); }),
                     Catch::Contains("speed") && Catch::Contains("f64"));
+  const auto halve_index = [](const Tensor& i, const Tensor& /*carry*/) { return i * 0.5; };
+  CHECK_THROWS_WITH(dt::fori_loop(0, 2, halve_index, dt::sum(integers({0}))), Catch::Contains("f64"));
   const auto same = [](const Tensor& x) { return x; };
   CHECK_THROWS_WITH(dt::cond(first.place > 0.0, same, same, first.place), Catch::Contains("one element"));
   CHECK_THROWS_WITH(dt::cond(

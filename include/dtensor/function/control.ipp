@@ -9,7 +9,8 @@
 
 namespace dtensor::detail {
 
-/// The tensors of `second`. Throws Error, naming the leaf, unless each has the type of its twin in `first`, or is weak.
+/// The tensors of `second`. Throws Error, naming the leaf, unless each has the type of its twin in `first`, or one
+/// of the two is weak and can take that of the other.
 inline AnyTensors tensors_alike(const char* op, TreeWalk first, TreeWalk second, std::string_view advice) {
   AnyTensors tensors = tensors_like(op, first, second);
   Hasher structures[2];
@@ -26,10 +27,12 @@ inline AnyTensors tensors_alike(const char* op, TreeWalk first, TreeWalk second,
     if (leaf.variable) continue;
     const AnyTensor& a = leaf.tensor;
     const AnyTensor& b = tensors[next++];
-    const auto is_weak = [](const AnyTensor& x) { return x.is_traced() && state_of(x).traced->type.weak; };
+    const auto yields = [](const AnyTensor& x, const AnyTensor& to) {
+      return x.is_traced() && state_of(x).traced->type.weak && kind_of(x.dtype()) <= kind_of(to.dtype());
+    };
     const auto has_mesh = [](const AnyTensor& x) { return !x.is_traced() || state_of(x).traced->mesh; };
     const bool is_alike = a.shape() == b.shape() && a.sparse_rank() == b.sparse_rank() &&
-                          (a.dtype() == b.dtype() || is_weak(a) || is_weak(b));
+                          (a.dtype() == b.dtype() || yields(a, b) || yields(b, a));
     if (is_alike && (!has_mesh(a) || !has_mesh(b) || a.mesh() == b.mesh())) continue;
     const std::string name = leaf.path.empty() ? "the tensor" : fmt::format("the leaf '{}'", leaf.path);
     throw Error("{}: {}", op, fmt::format(fmt::runtime(advice), name, to_string(a), to_string(b)));
