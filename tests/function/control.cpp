@@ -221,4 +221,15 @@ TEST_CASE_METHOD(Devices, "the index of fori_loop is a weak number also when a t
   CHECK(numbers(dt::fori_loop(dt::astype(three, dt::DType::i8), 200, add_index, vector({0}))) == Numbers{19897});
 }
 
+TEST_CASE_METHOD(Devices, "a scan that only captures tensors can be transformed", "[control]") {
+  const auto twice = [](const Tensor& x) {
+    const auto body = [&](const Tensors& none, const Tensors& /*xs*/) { return std::pair(none, x * x); };
+    return dt::scan(body, Tensors(), Tensors(), {.length = 2}).second;
+  };
+  const Tensor x = vector({1, 3});
+  CHECK(numbers(dt::vmap(twice)(x)) == Numbers{1, 1, 9, 9});
+  CHECK(numbers(dt::jvp(twice, x, x).second) == Numbers{2, 18, 2, 18});
+  CHECK(numbers(dt::grad([&](const Tensor& v) { return dt::sum(twice(v)); })(x)) == Numbers{4, 12});
+}
+
 }  // namespace

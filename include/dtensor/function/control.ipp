@@ -178,6 +178,11 @@ DTENSOR_INLINE AnyTensors run_scan(TreeWalk first, TreeWalk xs, const ScanOption
   }
   if (form.rounds.value_or(-1) < 0)
     throw Error("scan: there is nothing to count the rounds by. Pass xs with a tensor, or a length of 0 or more.");
+  if (operands.empty()) {
+    // Transforms find a loop's graph and mesh by what it carries or scans.
+    operands.push_back(build::full(trace.graph, {*form.rounds, 0}, 0, DType::boolean));
+    ++form.scanned;
+  }
   return scope.finish(trace_loop(trace, {"scan", site}, form, operands, [&](Value round, ValueSpan inputs) {
     return trace.values_of(body(trace.wrap(round), trace.wrap_all(inputs)));
   }));
