@@ -232,4 +232,22 @@ TEST_CASE_METHOD(Devices, "a scan that only captures tensors can be transformed"
   CHECK(numbers(dt::grad([&](const Tensor& v) { return dt::sum(twice(v)); })(x)) == Numbers{4, 12});
 }
 
+TEST_CASE_METHOD(Devices, "a custom gradient sees the index of an outer loop", "[control]") {
+  using Step = std::function<Tensor(const Tensor&, const Tensor&)>;
+  const Step scale =
+      dt::custom_gradient([](const Tensor& i, const Tensor& x) { return x * i; },
+                          [](const Tensor& g, const Tensor& /*y*/, const Tensor& i, const Tensor& /*x*/) {
+                            return Tensors{i, g * i};
+                          });
+  const Step in_loop = [&](const Tensor& i, const Tensor& x) {
+    return dt::fori_loop(
+        0, 1, [&](const Tensor& /*j*/, const Tensor& c) { return scale(i, c); }, x);
+  };
+  const Step in_branch = [&](const Tensor& i, const Tensor& x) { return dt::cond(i > 0, scale, in_loop, i, x); };
+  for (const Step& body : {scale, in_loop, in_branch, Step(dt::remat(scale))}) {
+    const auto loss = [&](const Tensor& x) { return dt::sum(dt::fori_loop(2, 5, body, x)); };
+    CHECK(numbers(dt::grad(loss)(vector({1}))) == Numbers{24});
+  }
+}
+
 }  // namespace

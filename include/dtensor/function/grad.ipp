@@ -124,6 +124,11 @@ DTENSOR_INLINE AnyTensors attach_gradient(const AnyTensors& outputs, const AnyTe
   if (trace == nullptr) return outputs;
   Values operands = trace->values_of(outputs);
   for (const Value& input : trace->values_of(inputs)) operands.push_back(input);
+  // A region copies what has no mesh, and the copy of a loop's index would count the rounds of another loop.
+  const auto placed = std::ranges::find_if(operands, [](Value operand) { return operand.mesh().has_value(); });
+  if (trace->is_in_loop && placed != operands.end()) {
+    for (Value& operand : operands) operand = trace->graph.on_mesh(operand, *placed->mesh());
+  }
   return trace->wrap_all(
       trace->graph.add(std::make_shared<const CustomGradient>(outputs.size(), std::move(backward)), operands));
 }
