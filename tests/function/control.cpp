@@ -250,4 +250,17 @@ TEST_CASE_METHOD(Devices, "a custom gradient sees the index of an outer loop", "
   }
 }
 
+TEST_CASE_METHOD(Devices, "a variable that starts from a number has its dtype, and a loop may carry it", "[control]") {
+  const auto slope = dt::compile(cpu, [](const Tensor& first, const Tensor& number) {
+    const Variable factor(number);
+    CHECK((first * factor.read()).dtype() == dt::DType::f64);
+    const auto body = [&](const Tensor& /*i*/, const Tensor& c) {
+      factor.assign_add(1);
+      return c * dt::astype(factor.read(), c.dtype());
+    };
+    return dt::grad([&](const Tensor& x) { return dt::sum(dt::fori_loop(0, 3, body, x)); })(first);
+  });
+  CHECK(numbers(slope(vector({1}), 1.0)) == Numbers{24});
+}
+
 }  // namespace

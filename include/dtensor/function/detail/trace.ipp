@@ -165,6 +165,7 @@ DTENSOR_INLINE void Trace::write(Variable& variable, Value value) {
     value = conformed(first.dtype(), first.shape());
     value = variable.declared ? build::copy_to_mesh(value, *variable.declared) : build::relayout_like(value, first);
   } else {
+    value = build::astype(value, value.dtype());  // A variable holds no weak value.
     value = variable.declared ? build::copy_to_mesh(value, *variable.declared) : placed(value);
   }
   variable.value = value.id();
