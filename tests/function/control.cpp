@@ -263,4 +263,9 @@ TEST_CASE_METHOD(Devices, "a variable that starts from a number has its dtype, a
   CHECK(numbers(slope(vector({1}), 1.0)) == Numbers{24});
 }
 
+TEST_CASE_METHOD(Devices, "vmap of a gradient takes a batch of no examples", "[transforms]") {
+  const auto slope = dt::grad([](const Tensor& x) { return dt::sum(x * 2.0); });
+  CHECK(dt::vmap(slope)(count({0, 3}, "x,y")).shape() == dt::Shape{0, 3});
+}
+
 }  // namespace

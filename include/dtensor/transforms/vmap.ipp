@@ -187,7 +187,7 @@ class Batcher {
     Batching results{size_, {}, std::vector<bool>(node.results.size(), node.as<Check>() == nullptr)};
     if (node.primitive->has_reference() && !call.is_batched[0]) {
       // Only the reference differs between examples, and it is never read.
-      const Value sample = build::max(call.operands[1], Axes(0));
+      const Value sample = build::sum(call.operands[1], 0);
       return {size_,
               graph_.add(node.primitive, Values{call.operands[0], sample}, {.mesh = graph_.mesh(node.results[0])}),
               {false}};
