@@ -268,4 +268,17 @@ TEST_CASE_METHOD(Devices, "vmap of a gradient takes a batch of no examples", "[t
   CHECK(dt::vmap(slope)(count({0, 3}, "x,y")).shape() == dt::Shape{0, 3});
 }
 
+TEST_CASE_METHOD(Devices, "under vmap, remat cannot fail for an example that does not run it", "[transforms]") {
+  const Tensor table = integers({1, 2, 3});
+  const auto next = dt::remat([&](const Tensor& i) { return dt::take(table, i, 0); });
+  const auto has_next = [](const Tensor& i) { return i < 3; };
+  const auto once = [&](const Tensor& i) {
+    return dt::cond(
+        has_next(i), next, [](const Tensor& j) { return j; }, i);
+  };
+  const auto to_the_end = [&](const Tensor& i) { return dt::while_loop(has_next, next, i); };
+  CHECK(numbers(dt::vmap(once)(integers({1, 9}))) == Numbers{2, 9});
+  CHECK(numbers(dt::vmap(to_the_end)(integers({0, 2, 9}))) == Numbers{3, 3, 9});
+}
+
 }  // namespace

@@ -15,6 +15,18 @@ Values pull_back_region(const Region& region, ValueSpan operands, const std::vec
 /// Which results of `region` have a derivative by the parameters that are marked.
 std::vector<bool> results_varying_with(const Region& region, const std::vector<bool>& parameters);
 
+/// Its operands are a block's outputs and then the block's inputs. Its gradient runs a copy of the block.
+struct Rematerialize final : IdentityPrimitive {
+  explicit Rematerialize(RegionPtr region) : IdentityPrimitive(region->results.size()), block(std::move(region)) {}
+
+  [[nodiscard]] std::string_view name() const override { return "remat"; }
+  [[nodiscard]] bool keeps_gradients() const override { return true; }
+  [[nodiscard]] bool mergeable() const override { return false; }
+  [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override;
+
+  RegionPtr block;
+};
+
 /// `outputs` unchanged, except that a backward pass computes again the nodes from `first` on that lead to them, and
 /// does not keep their values.
 Values rematerialized(ValueSpan outputs, NodeId first);

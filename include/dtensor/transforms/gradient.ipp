@@ -129,38 +129,13 @@ DTENSOR_INLINE Values pull_back_region(const Region& region, ValueSpan operands,
                         [&](ValueSpan copies) { return inline_region(copies[0].graph(), region, copies); });
 }
 
-/// Its operands are a block's outputs and then the block's inputs. Its gradient runs a copy of the block.
-class Rematerialize final : public IdentityPrimitive {
- public:
-  explicit Rematerialize(RegionPtr block) : IdentityPrimitive(block->results.size()), block_(std::move(block)) {}
-
-  [[nodiscard]] std::string_view name() const override { return "remat"; }
-  [[nodiscard]] bool keeps_gradients() const override { return true; }
-  [[nodiscard]] bool mergeable() const override { return false; }
-
-  [[nodiscard]] Values batch(const Batching& call) const override {
-    const auto outputs = std::ssize(block_->results);
-    Batching inputs{call.size,
-                    {call.operands.begin() + outputs, call.operands.end()},
-                    {call.is_batched.begin() + outputs, call.is_batched.end()}};
-    Graph& graph = call.operands[0].graph();
-    for (Value& input : inputs.operands) input = build::fresh(input);
-    const NodeId first = graph.nodes().end();
-    return rematerialized(
-        batch_function(inputs, [&](ValueSpan examples) { return inline_region(graph, *block_, examples); }), first);
-  }
-
-  [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
-    const auto outputs = std::ssize(call.results);
-    Values gradients = pull_back_region(*block_, ValueSpan(call.operands).subspan(outputs),
-                                        {backward.wanted.begin() + outputs, backward.wanted.end()}, backward.gradients);
-    gradients.insert(gradients.begin(), outputs, Value());
-    return gradients;
-  }
-
- private:
-  RegionPtr block_;
-};
+DTENSOR_INLINE Values Rematerialize::vjp(const Call& call, const Backward& backward) const {
+  const auto outputs = std::ssize(call.results);
+  Values gradients = pull_back_region(*block, ValueSpan(call.operands).subspan(outputs),
+                                      {backward.wanted.begin() + outputs, backward.wanted.end()}, backward.gradients);
+  gradients.insert(gradients.begin(), outputs, Value());
+  return gradients;
+}
 
 DTENSOR_INLINE Values rematerialized(ValueSpan outputs, NodeId first) {
   Values results(outputs.begin(), outputs.end());

@@ -42,6 +42,12 @@ DTENSOR_INLINE Values Batching::broadcasting(int rank) const {
   return all;
 }
 
+inline Batching operands_from(const Batching& call, std::ptrdiff_t first) {
+  return {call.size,
+          {call.operands.begin() + first, call.operands.end()},
+          {call.is_batched.begin() + first, call.is_batched.end()}};
+}
+
 /// Stand-ins for one example of each operand.
 inline Values examples_of(const Batching& call) {
   Values examples = call.operands;
@@ -184,6 +190,7 @@ class Batcher {
   }
 
   Batching through_primitive(const Node& node, const Batching& call) const {
+    if (const auto* remat = node.as<Rematerialize>()) return through_remat(*remat->block, call);
     Batching results{size_, {}, std::vector<bool>(node.results.size(), node.as<Check>() == nullptr)};
     if (node.primitive->has_reference() && !call.is_batched[0]) {
       // Only the reference differs between examples, and it is never read.
@@ -212,21 +219,28 @@ class Batcher {
                           : Batcher(graph_, size_, active).run(inputs, call, outputs);
   }
 
+  Batching through_remat(const Region& block, const Batching& call) const {
+    Batching inputs = operands_from(call, std::ssize(block.results));
+    for (Value& input : inputs.operands) input = build::fresh(input);
+    const NodeId first = graph_.nodes().end();
+    Batching results = through_region(block, inputs, active_);
+    results.operands = rematerialized(results.operands, first);
+    return results;
+  }
+
   [[nodiscard]] Value only_where(Value flags) const {
     return active_ ? build::logical_and(flags, mask_for(active_, flags)) : flags;
   }
 
   /// Where examples disagree, both sides run.
-  Batching through_branch(const Branch& branch, Batching call) const {
+  Batching through_branch(const Branch& branch, const Batching& call) const {
     const Value flag = call.operands[0];
     const bool disagrees = call.is_batched[0];
-    call.operands.erase(call.operands.begin());
-    call.is_batched.erase(call.is_batched.begin());
     const NodeId first = graph_.nodes().end();
     std::array<Batching, 2> sides;
     for (const int side : {0, 1}) {
       const Value active = disagrees ? only_where(side == 0 ? flag : build::logical_not(flag)) : active_;
-      Batching own = call;
+      Batching own = operands_from(call, 1);
       for (std::size_t i = 0; i < own.operands.size(); ++i) {
         Value& x = own.operands[i];
         // A gradient of zero through the side that an example does not take could still meet an infinity.
