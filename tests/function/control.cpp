@@ -281,4 +281,24 @@ TEST_CASE_METHOD(Devices, "under vmap, remat cannot fail for an example that doe
   CHECK(numbers(dt::vmap(to_the_end)(integers({0, 2, 9}))) == Numbers{3, 3, 9});
 }
 
+TEST_CASE_METHOD(Devices, "under vmap, the side that an example does not take spoils no gradient", "[transforms]") {
+  const auto each = [](const Tensor& w, const Tensor& x) {
+    return dt::cond(
+        x > 0.0, [&] { return dt::sqrt(w * x); }, [&] { return w * w * x; });
+  };
+  const auto loss = [&](const Tensors& both) {
+    return dt::sum(dt::vmap(each, {.in_axes = {std::nullopt, 0}})(both[0], both[1]));
+  };
+  const Tensor w = dt::sum(vector({4}));
+  const Tensor xs = vector({-1, 4, 16});
+  const Tensors slopes = dt::grad(loss)(Tensors{w, xs});
+  CHECK(numbers(slopes[0]) == Numbers{-6.5});
+  CHECK(numbers(slopes[1]) == Numbers{16, 0.5, 0.25});
+  const auto by_shared = dt::grad([&](const Tensor& shared, const Tensor& all) { return loss({shared, all}); });
+  CHECK(numbers(by_shared(w, vector({-1, -2}))) == Numbers{-24});
+  CHECK(numbers(dt::jvp(by_shared, w, dt::ones_like(w), xs).second) == Numbers{-2.1875});
+  CHECK(numbers(dt::vmap(by_shared, {.in_axes = {std::nullopt, 0}})(w, dt::stack(Tensors{xs, xs}, 0))) ==
+        Numbers{-6.5, -6.5});
+}
+
 }  // namespace

@@ -8,7 +8,10 @@ namespace dtensor::detail {
 /// gradient for each input, null where it is zero. A null output gradient is zero too.
 Values pull_back(ValueSpan inputs, ValueSpan outputs, ValueSpan output_gradients);
 
-/// The gradients of the `wanted` among `operands`, through a copy of `region`.
+/// The gradients of the `wanted` among `operands`, through what `forward` makes of copies of them.
+Values pull_back_anew(ValueSpan operands, const std::vector<bool>& wanted, ValueSpan result_gradients,
+                      FunctionRef<Values(ValueSpan)> forward);
+/// Likewise through a copy of `region`.
 Values pull_back_region(const Region& region, ValueSpan operands, const std::vector<bool>& wanted,
                         ValueSpan result_gradients);
 

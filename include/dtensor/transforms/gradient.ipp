@@ -101,9 +101,8 @@ DTENSOR_INLINE Values pull_back(ValueSpan inputs, ValueSpan outputs, ValueSpan o
   return result;
 }
 
-/// The gradients of the `wanted` among `operands`, through what `forward` makes of copies of them.
-inline Values pull_back_anew(ValueSpan operands, const std::vector<bool>& wanted, ValueSpan result_gradients,
-                             FunctionRef<Values(ValueSpan)> forward) {
+DTENSOR_INLINE Values pull_back_anew(ValueSpan operands, const std::vector<bool>& wanted, ValueSpan result_gradients,
+                                     FunctionRef<Values(ValueSpan)> forward) {
   Values copies;
   Values inputs;
   for (std::size_t i = 0; i < operands.size(); ++i) {

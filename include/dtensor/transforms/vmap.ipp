@@ -2,10 +2,11 @@
 #include <dtensor/graph/rewriter.hpp>
 #include <dtensor/primitives/control.hpp>
 #include <dtensor/primitives/elementwise.hpp>
+#include <dtensor/primitives/index.hpp>
 #include <dtensor/primitives/placement.hpp>
 #include <dtensor/primitives/reduce.hpp>
 #include <dtensor/primitives/shape.hpp>
-#include <dtensor/transforms/gradient.hpp>
+#include <dtensor/transforms/control_gradient.hpp>
 #include <dtensor/transforms/vmap.hpp>
 #include <unordered_set>
 
@@ -22,6 +23,11 @@ inline Value repeated(Value x, std::int64_t size) {
 inline Value aligned(Value batch, int rank) {
   while (batch.rank() <= rank) batch = build::expand_dims(batch, 1);
   return batch;
+}
+
+/// A value for each example, made to broadcast against `batch`.
+inline Value mask_for(Value flags, Value batch) {
+  return aligned(batch.mesh() ? build::move_to_mesh(flags, *batch.mesh()) : flags, batch.rank() - 1);
 }
 
 DTENSOR_INLINE Value Batching::batch_of(std::size_t i) const {
@@ -84,6 +90,9 @@ class BatchedIdentity final : public IdentityPrimitive {
 
   [[nodiscard]] std::string_view name() const override { return "batched"; }
   [[nodiscard]] bool mergeable() const override { return false; }
+  [[nodiscard]] bool keeps_gradients() const override {
+    return static_cast<const IdentityPrimitive&>(*inner_).keeps_gradients();
+  }
 
   [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
     Batching all{call.results[0].shape()[0], call.operands, is_batched_, inner_};
@@ -125,6 +134,67 @@ DTENSOR_INLINE Values IdentityPrimitive::batch(const Batching& call) const {
       ignores_shapes ? call.self : std::make_shared<const BatchedIdentity>(call.self, results_, own.is_batched),
       own.operands);
 }
+
+/// The results of a branch of which both sides ran. Its further operands are the examples that take each side, and the
+/// operands of the sides.
+///
+/// The gradient of a shared operand is a sum over all examples, and on the side that one does not take, its zero could
+/// meet an infinity. So for such a gradient the sides run again, with a taker's operands in place of the others'.
+class BothSides final : public IdentityPrimitive {
+ public:
+  BothSides(std::vector<RegionPtr> sides, std::vector<bool> is_batched)
+      : IdentityPrimitive(sides[0]->results.size()), sides_(std::move(sides)), is_batched_(std::move(is_batched)) {}
+
+  [[nodiscard]] std::string_view name() const override { return "both_sides"; }
+  [[nodiscard]] bool mergeable() const override { return false; }
+  [[nodiscard]] bool keeps_gradients() const override { return true; }
+
+  [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
+    const auto count = std::ssize(call.results);
+    const ValueSpan takers = ValueSpan(call.operands).subspan(count, 2);
+    const std::vector<bool> wanted(backward.wanted.begin() + count + 2, backward.wanted.end());
+    const bool wants_shared = !std::ranges::equal(wanted, is_batched_, std::less_equal());
+    if (!wants_shared) return backward.gradients;
+    const auto again = [&](ValueSpan operands) {
+      Values results = for_takers(*sides_[0], takers[0], operands);
+      const Values others = for_takers(*sides_[1], takers[1], operands);
+      for (std::size_t i = 0; i < results.size(); ++i)
+        results[i] = build::where(mask_for(takers[0], results[i]), results[i], others[i]);
+      return results;
+    };
+    Values gradients = pull_back_anew(ValueSpan(call.operands).subspan(count + 2), wanted, backward.gradients, again);
+    gradients.insert(gradients.begin(), count + 2, Value());
+    return gradients;
+  }
+
+ private:
+  /// A batch of the side's results, in which only the `takers` have their own and a gradient.
+  [[nodiscard]] Values for_takers(const Region& side, Value takers, ValueSpan operands) const {
+    Graph& graph = takers.graph();
+    const Value is_taken = build::any(takers, all_axes);
+    const NodeId first = graph.nodes().end();
+    Batching call{takers.shape()[0], {takers}, {true}};
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      Value x = operands[i];
+      if (is_batched_[i]) {
+        const Value taker = build::move_to_mesh(build::argmax(takers, 0), *x.mesh());
+        x = build::where(mask_for(takers, x), x, build::stop_gradient(build::gather(x, taker, {0})));
+      }
+      call.operands.push_back(x);
+      call.is_batched.push_back(is_batched_[i]);
+    }
+    Values results =
+        batch_function(call, [&](ValueSpan examples) { return inline_region(graph, side, examples.subspan(1)); });
+    Values zeros;
+    for (Value& result : results) {
+      result = build::where(mask_for(takers, result), result, zeros.emplace_back(or_zeros({}, result)));
+    }
+    return build::branch(is_taken, results, zeros, first);
+  }
+
+  std::vector<RegionPtr> sides_;
+  std::vector<bool> is_batched_;
+};
 
 class Batcher {
  public:
@@ -185,10 +255,6 @@ class Batcher {
     call.is_batched[0] = true;
   }
 
-  static Value mask_for(Value flags, Value batch) {
-    return aligned(batch.mesh() ? build::move_to_mesh(flags, *batch.mesh()) : flags, batch.rank() - 1);
-  }
-
   Batching through_primitive(const Node& node, const Batching& call) const {
     if (const auto* remat = node.as<Rematerialize>()) return through_remat(*remat->block, call);
     Batching results{size_, {}, std::vector<bool>(node.results.size(), node.as<Check>() == nullptr)};
@@ -236,18 +302,20 @@ class Batcher {
   Batching through_branch(const Branch& branch, const Batching& call) const {
     const Value flag = call.operands[0];
     const bool disagrees = call.is_batched[0];
+    const Batching given = operands_from(call, 1);
+    const std::array takers =
+        disagrees ? std::array{only_where(flag), only_where(build::logical_not(flag))} : std::array{active_, active_};
     const NodeId first = graph_.nodes().end();
     std::array<Batching, 2> sides;
     for (const int side : {0, 1}) {
-      const Value active = disagrees ? only_where(side == 0 ? flag : build::logical_not(flag)) : active_;
-      Batching own = operands_from(call, 1);
+      Batching own = given;
       for (std::size_t i = 0; i < own.operands.size(); ++i) {
         Value& x = own.operands[i];
         // A gradient of zero through the side that an example does not take could still meet an infinity.
         const bool is_shielded = disagrees && own.is_batched[i] && is_inexact(x.dtype());
-        x = is_shielded ? build::where(mask_for(active, x), x, build::stop_gradient(x)) : build::fresh(x);
+        x = is_shielded ? build::where(mask_for(takers[side], x), x, build::stop_gradient(x)) : build::fresh(x);
       }
-      sides[side] = through_region(*branch.branches[side], own, active);
+      sides[side] = through_region(*branch.branches[side], own, takers[side]);
     }
     Batching results = sides[0];
     for (std::size_t i = 0; i < results.operands.size(); ++i) {
@@ -257,7 +325,14 @@ class Batcher {
         results.operands[i] =
             build::where(mask_for(flag, sides[0].operands[i]), sides[0].operands[i], sides[1].operands[i]);
     }
-    if (!disagrees) results.operands = build::branch(flag, sides[0].operands, sides[1].operands, first);
+    if (!disagrees) {
+      results.operands = build::branch(flag, sides[0].operands, sides[1].operands, first);
+    } else if (size_ > 0) {
+      Values& all = results.operands;
+      all.insert(all.end(), takers.begin(), takers.end());
+      all.insert(all.end(), given.operands.begin(), given.operands.end());
+      all = emit_all(BothSides(branch.branches, given.is_batched), all);
+    }
     return results;
   }
 
