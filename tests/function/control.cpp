@@ -301,4 +301,17 @@ TEST_CASE_METHOD(Devices, "under vmap, the side that an example does not take sp
         Numbers{-6.5, -6.5});
 }
 
+TEST_CASE_METHOD(Devices, "a Jacobian with complex numbers keeps both parts, whatever the mode", "[transforms]") {
+  const Tensor x = vector({1, 2});
+  const Tensor z = x * std::complex<double>(1, 1);
+  for (const dt::JacobianMode mode : {dt::JacobianMode::forward, dt::JacobianMode::reverse}) {
+    const auto imaginary = [&](const std::function<Tensor(const Tensor&)>& f, const Tensor& at) {
+      return numbers(dt::imag(dt::jacobian(f, {mode})(at)));
+    };
+    CHECK(imaginary([](const Tensor& v) { return v * v; }, z) == Numbers{2, 0, 0, 4});
+    CHECK(imaginary([&](const Tensor& v) { return v * z; }, x) == Numbers{1, 0, 0, 2});
+    CHECK(imaginary([](const Tensor& v) { return dt::imag(v); }, z) == Numbers{1, 0, 0, 1});
+  }
+}
+
 }  // namespace

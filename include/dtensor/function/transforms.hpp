@@ -76,7 +76,8 @@ auto jvp(F&& f, const Primal& x, const Primal& dx, const Rest&... rest) {
 }
 
 /// The function that gives the derivative of each element of `f(x, rest...)`, one tensor, by each element of `x`. It is
-/// a tree like `x`, whose tensors have the result's dimensions before their own.
+/// a tree like `x`, whose tensors have the result's dimensions before their own. Whatever the mode, a complex result
+/// has its derivatives along the real axis, and a real result of a complex `x` those of `grad`.
 template <class F>
 auto jacobian(F f, JacobianOptions options = {}) {
   return [held = detail::Held<F>{std::move(f)}, options]<class Primal, class... Rest>(const Primal& x,

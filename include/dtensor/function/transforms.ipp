@@ -112,6 +112,9 @@ DTENSOR_INLINE AnyTensors run_jacobian(const AnyTensors& primals, TreeFunction f
   const Value output = trace.placed(trace.graph.value(pass.outputs[0]));
   std::int64_t elements = 0;
   for (const AnyTensor& primal : primals) elements += require_dense("jacobian", primal).shape().elements();
+  // The units are real, so only a mode whose results are complex sees both parts.
+  if (std::ranges::any_of(inputs, [](Value input) { return is_complex(input.dtype()); })) mode = JacobianMode::reverse;
+  if (is_complex(output.dtype())) mode = JacobianMode::forward;
   const bool is_reverse =
       mode == JacobianMode::automatic ? output.shape().elements() < elements : mode == JacobianMode::reverse;
 
@@ -127,8 +130,9 @@ DTENSOR_INLINE AnyTensors run_jacobian(const AnyTensors& primals, TreeFunction f
     const auto tangent_for = [&](Value unit) {
       return Values{or_zeros(push_forward({&inputs[i], 1}, {&unit, 1}, {&output, 1}).tangents[0], output)};
     };
+    const DType dtype = is_complex(output.dtype()) ? complex_dtype(inputs[i].dtype()) : inputs[i].dtype();
     if (!is_reverse)
-      blocks.push_back(build::astype(build::move_axis(on_basis(inputs[i], tangent_for)[0], 0, -1), inputs[i].dtype()));
+      blocks.push_back(build::astype(build::move_axis(on_basis(inputs[i], tangent_for)[0], 0, -1), dtype));
     Shape shape = output.shape();
     shape.append(inputs[i].shape());
     blocks[i] = build::reshape(blocks[i], shape);
