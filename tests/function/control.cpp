@@ -314,4 +314,19 @@ TEST_CASE_METHOD(Devices, "a Jacobian with complex numbers keeps both parts, wha
   }
 }
 
+TEST_CASE_METHOD(Devices, "under vmap a kernel of map_shards sees one example at a time", "[transforms]") {
+  const Tensor weights = vector({1, 10, 100}, "(x,y)");
+  const auto kernel = [](const dt::KernelShard& shard) {
+    const std::span<float> out = shard.output<float>();
+    for (std::size_t i = 0; i < out.size(); ++i) out[i] = shard.input<float>(0)[i + 2] * shard.input<float>(1)[i];
+  };
+  const auto shifted = [&](const Tensor& row) {
+    return dt::map_shards(kernel, {dt::relayout(row, on("(x,y)")), weights}, {on("(x,y)")}, {.halos = {{1}}})[0];
+  };
+  CHECK(numbers(dt::vmap(shifted)(count({2, 3}, "x,y"))) == Numbers{1, 20, 0, 4, 50, 0});
+  CHECK(numbers(dt::vmap(shifted, {.in_axes = 1})(count({3, 2}, "x,y"))) == Numbers{2, 40, 0, 3, 50, 0});
+  CHECK(numbers(dt::vmap(dt::vmap(shifted))(count({2, 1, 3}, "y,-,x"))) == Numbers{1, 20, 0, 4, 50, 0});
+  CHECK(numbers(dt::vmap(shifted)(count({0, 3}, "x,y"))).empty());
+}
+
 }  // namespace

@@ -209,7 +209,7 @@ DTENSOR_INLINE AnyTensors map_code(const ShardMapping& mapping, ShardCode code) 
   rethrow_from_op("map_shards");
 }
 
-/// Hands one task's views to a user's kernel.
+/// Hands one task's views to a user's kernel. Under `vmap` they have further dimensions in front, which count examples.
 struct KernelAdapter {
   void operator()(const backend::Task& task, const backend::Frame& frame) const {
     std::deque<HostTensor> row_major_copies;
@@ -229,7 +229,20 @@ struct KernelAdapter {
       std::fill_n(wanted.back().data, view.shape.elements() * size_of(view.dtype), std::byte{0});
     }
     const int position = inputs[0].mesh.position_of(task.device).value();
-    kernel(KernelShard(shard_at(inputs, position), boxes_at(outputs, position), std::move(given), std::move(wanted)));
+    const int lead = given[0].shape.rank() - inputs[0].rank();
+    const std::int64_t examples = Shape(std::span(given[0].shape).first(lead)).elements();
+    for (std::int64_t example = 0; example < examples; ++example) {
+      kernel(KernelShard(shard_at(inputs, position), boxes_at(outputs, position), example_of(given, lead, example),
+                         example_of(wanted, lead, example)));
+    }
+  }
+
+  static std::vector<KernelArray> example_of(std::vector<KernelArray> arrays, int lead, std::int64_t example) {
+    for (KernelArray& array : arrays) {
+      array.shape = Shape(std::span(array.shape).subspan(lead));
+      array.data += example * array.shape.elements() * size_of(array.dtype);
+    }
+    return arrays;
   }
 
   ShardKernel kernel;

@@ -6,6 +6,7 @@
 #include <dtensor/primitives/placement.hpp>
 #include <dtensor/primitives/reduce.hpp>
 #include <dtensor/primitives/shape.hpp>
+#include <dtensor/primitives/shards.hpp>
 #include <dtensor/transforms/control_gradient.hpp>
 #include <dtensor/transforms/vmap.hpp>
 #include <unordered_set>
@@ -269,6 +270,10 @@ class Batcher {
       Relayout batched = *node.as<Relayout>();
       batched.order.reset();
       results.operands = emit_all(std::move(batched), call.batches(), {.mesh = graph_.mesh(node.results[0])});
+    } else if (node.as<HostKernel>() != nullptr) {
+      HostKernel batched = *node.as<HostKernel>();
+      for (ValueType& type : batched.results) type.shape.insert_at(0, size_);
+      results.operands = emit_all(std::move(batched), call.batches());
     } else {
       results.operands = node.primitive->batch(call);
     }
