@@ -329,4 +329,36 @@ TEST_CASE_METHOD(Devices, "under vmap a kernel of map_shards sees one example at
   CHECK(numbers(dt::vmap(shifted)(count({0, 3}, "x,y"))).empty());
 }
 
+TEST_CASE_METHOD(Devices, "each example of vmap assigns its own slice of a mapped variable", "[transforms]") {
+  const Variable cache(count({2, 3}, "x,y") * 0.0);
+  const auto store = [](const Variable& own, const Tensor& position) {
+    dt::cond(
+        position < 2, [&] { own.assign_slice(dt::slice_axis(own.read(), 0, 0, 1) + 5.0, position, 0); }, [] {});
+    return dt::sum(own.read());
+  };
+  const auto store_all = dt::vmap(store, {.in_axes = {1, 0}});
+  CHECK(numbers(store_all(cache, integers({0, 1, 2}))) == Numbers{5, 5, 0});
+  const auto compiled = dt::compile(cpu, [&](const Variable& all, const Tensor& at) { return store_all(all, at); });
+  CHECK(numbers(compiled(cache, integers({1, 2, 0}))) == Numbers{15, 5, 5});
+  CHECK(numbers(cache.read()) == Numbers{5, 0, 5, 10, 5, 0});
+  CHECK(cache.layout() == on("x,y"));
+
+  const auto add = [](const Variable& own, const Tensor& x) { return own.assign_add(x), x; };
+  const auto add_all = [&](const Tensor& /*i*/, const Tensor& x) { return dt::vmap(dt::vmap(add))(cache, x); };
+  dt::fori_loop(0, 2, add_all, count({2, 3}, "-,x"));
+  CHECK(numbers(cache.read()) == Numbers{5, 2, 9, 16, 13, 10});
+  const auto add_twice = [&](const Variable& a, const Variable& b, const Tensor& x) { return add(a, add(b, x)); };
+  CHECK_THROWS_WITH(dt::vmap(add_twice)(cache, cache, cache.read()), Catch::Contains("another name"));
+}
+
+TEST_CASE_METHOD(Devices, "a variable that the examples of vmap share takes only what they agree on", "[transforms]") {
+  const Variable rounds(dt::sum(vector({0})));
+  const auto count_round = [&](const Tensor& /*i*/, const Tensor& x) { return rounds.assign_add(1), x * 2.0; };
+  const auto thrice = [&](const Tensor& x) { return dt::fori_loop(0, 3, count_round, x); };
+  CHECK(numbers(dt::vmap(thrice)(vector({1, 2}))) == Numbers{8, 16});
+  CHECK_THROWS_WITH(dt::vmap([&](const Tensor& x) { return rounds.assign(x), x; })(vector({1, 2})),
+                    Catch::Contains("mapped argument"));
+  CHECK(numbers(rounds.read()) == Numbers{3});
+}
+
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace dtensor {
 
-/// For each argument, the axis of its tensors that is mapped, or `std::nullopt` for one that all examples share. A
+/// For each argument, the axis of its leaves that is mapped, or `std::nullopt` for one that all examples share. A
 /// single entry serves all arguments.
 class MappedAxes {
  public:
@@ -37,8 +37,8 @@ struct JacobianOptions {
 
 namespace detail {
 
-/// `arguments` has the tensors of each argument, and `example` takes them all in one list.
-AnyTensors run_vmap(const std::vector<AnyTensors>& arguments, const VmapOptions& options, TreeFunction example,
+/// Replaces the mapped leaves of `arguments` by those of one example, and then calls `example`.
+AnyTensors run_vmap(std::span<const TreeWalk> arguments, const VmapOptions& options, FunctionRef<AnyTensors()> example,
                     Site site);
 /// The outputs, and their tangents as `gradients`.
 Differentiated run_jvp(const AnyTensors& primals, const AnyTensors& tangents, TreeFunction forward);
@@ -48,18 +48,19 @@ AnyTensors run_jacobian(const AnyTensors& primals, TreeFunction forward, Jacobia
 
 /// The function that applies `f` to each slice of its arguments along the mapped axis, and stacks the results.
 /// Arguments and results are trees. Every op runs once, on the whole batch, and the mapped axis may be split like any
-/// other.
+/// other. Of a variable in a mapped argument, each example reads and assigns its own slice.
 template <class F>
 auto vmap(F f, VmapOptions options = {}, detail::Site site = {}) {
   return
       [held = detail::Held<F>{std::move(f)}, options = std::move(options), site]<class... Args>(const Args&... args) {
         std::optional<detail::ResultOf<F, Args...>> result;
-        const auto example = [&](std::span<const detail::AnyTensor> leaves) {
-          const std::tuple<Args...> each = detail::with_tensors(std::tuple<Args...>(args...), leaves);
-          return detail::tensors_of(detail::walk_of(result.emplace(std::apply(held.f, each))));
+        const auto run = [&](Args... each) {
+          const auto example = [&] {
+            return detail::tensors_of(detail::walk_of(result.emplace(held.f(std::as_const(each)...))));
+          };
+          return detail::run_vmap(std::vector<detail::TreeWalk>{detail::walk_of(each)...}, options, example, site);
         };
-        const detail::AnyTensors stacked =
-            detail::run_vmap({detail::tensors_of(detail::walk_of(args))...}, options, example, site);
+        const detail::AnyTensors stacked = run(args...);
         return detail::with_tensors(std::move(*result), stacked);
       };
 }

@@ -10,64 +10,134 @@
 
 namespace dtensor::detail {
 
-inline void refuse_mapped_assignments(const Trace& trace, const Values& inputs) {
-  const NodeId first = trace.graph.producer(inputs[0].id());
-  const NodeId last = trace.graph.producer(inputs.back().id());
-  std::vector<ValueId> assigned;
-  for (const Trace::Variable& variable : trace.variables) {
-    if (variable.written && variable.state.use_count() > 1) assigned.push_back(variable.value);
-  }
-  for (const NodeId id : ancestors_of(trace.graph, assigned, [&](NodeId each) { return each < first; })) {
-    if (id < first || id > last || trace.graph.node(id).as<Parameter>() == nullptr) continue;
-    throw Error(
-        ErrorCode::unsupported,
-        "vmap: a variable is assigned a value that differs between examples. Return it, and assign it outside.");
-  }
-}
+/// A leaf of the arguments of `vmap` that has an axis of examples.
+struct MappedLeaf {
+  /// For a variable, what it holds.
+  AnyTensor whole;
+  int axis;
+  /// One of the two.
+  AnyTensor* tensor = nullptr;
+  AnyVariable* variable = nullptr;
+};
 
-DTENSOR_INLINE AnyTensors run_vmap(const std::vector<AnyTensors>& arguments, const VmapOptions& options,
-                                   TreeFunction example, Site site) {
-  const std::vector<std::optional<int>>& axes = options.in_axes.listed();
+inline std::vector<MappedLeaf> mapped_leaves(std::span<const TreeWalk> arguments, const MappedAxes& in_axes) {
+  const std::vector<std::optional<int>>& axes = in_axes.listed();
   if (axes.size() != 1 && axes.size() != arguments.size()) {
     throw Error("vmap: in_axes has {} entries for {} arguments. Give one for each, or one for all.", axes.size(),
                 arguments.size());
   }
-  AnyTensors leaves;
-  std::vector<std::pair<std::size_t, int>> mapped;  // The place of a leaf, and its axis.
+  std::vector<MappedLeaf> mapped;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    for (const AnyTensor& leaf : arguments[i]) {
-      leaves.push_back(leaf);
-      const std::optional<int> axis = axes[axes.size() == 1 ? 0 : i];
-      if (!axis) continue;
-      if (*axis < -leaf.rank() || *axis >= require_dense("vmap", leaf).rank()) {
+    const std::optional<int> axis = axes[axes.size() == 1 ? 0 : i];
+    if (!axis) continue;
+    const auto add = [&](const AnyTensor& whole) -> MappedLeaf& {
+      if (*axis < -whole.rank() || *axis >= require_dense("vmap", whole).rank()) {
         throw Error("vmap: argument {} holds {}, which has no axis {}. Give std::nullopt in in_axes to share it.", i,
-                    to_string(leaf), *axis);
+                    to_string(whole), *axis);
       }
-      mapped.emplace_back(leaves.size() - 1, resolve_axis(*axis, leaf.rank()));
-      if (const std::int64_t size = leaves[mapped[0].first].size(mapped[0].second); leaf.size(*axis) != size) {
+      mapped.push_back({whole, resolve_axis(*axis, whole.rank())});
+      if (const std::int64_t size = mapped[0].whole.size(mapped[0].axis); whole.size(*axis) != size) {
         throw Error("vmap: argument {} has {} examples along axis {}, but the first that is mapped has {}.", i,
-                    leaf.size(*axis), *axis, size);
+                    whole.size(*axis), *axis, size);
       }
-    }
+      return mapped.back();
+    };
+    const auto add_tensor = [&](AnyTensor& leaf) { add(leaf).tensor = &leaf; };
+    const auto add_variable = [&](AnyVariable& leaf) {
+      if (real_state(leaf)->kind != ResourceKind::variable) {
+        throw Error("vmap: argument {} holds a {}, which cannot be mapped. Give std::nullopt in in_axes to share it.",
+                    i, real_state(leaf)->kind);
+      }
+      add(read_variable(leaf)).variable = &leaf;
+    };
+    LeafVisitor visitor(add_tensor, add_variable);
+    arguments[i](visitor);
   }
   if (mapped.empty()) throw Error("vmap: no tensor is mapped. Pass one, with an axis in in_axes.");
+  return mapped;
+}
 
-  TransformScope scope(engine_of(leaves[mapped[0].first]));
+/// What the function of a `vmap` assigns. It sees a mapped variable as a new one that holds one example's slice.
+class ExampleVariables {
+ public:
+  explicit ExampleVariables(Trace& trace) : trace_(trace) {}
+
+  void replace(AnyVariable& leaf, int axis, Value example) {
+    Trace::Variable& whole = trace_.touch(leaf);
+    leaf = make_variable(trace_.engine);
+    Trace::Variable& slice = trace_.touch(leaf);
+    slice.value = example.id();
+    slices_.emplace(&slice, Slice{&whole, axis, whole.value});
+  }
+
+  void add_new_values(Values& outputs) {
+    for (Trace::Variable& variable : trace_.variables) {
+      if (!variable.written || variable.state.use_count() == 1) continue;
+      assigned_.push_back(&variable);
+      outputs.push_back(trace_.graph.value(variable.value));
+    }
+  }
+
+  /// Takes those values off the end of `results`.
+  void assign(Batching& results) {
+    const std::size_t first = results.operands.size() - assigned_.size();
+    for (std::size_t i = first; i < results.operands.size(); ++i) {
+      Trace::Variable& variable = *assigned_[i - first];
+      if (const auto found = slices_.find(&variable); found != slices_.end()) {
+        const auto& [whole, axis, old_value] = found->second;
+        if (whole->value != old_value)
+          throw Error("a mapped variable is also assigned under another name. Pass it once, and do not capture it.");
+        trace_.write(*whole, build::move_axis(results.batch_of(i), 0, axis));
+        variable.written = false;
+      } else if (results.is_batched[i]) {
+        throw Error(ErrorCode::unsupported,
+                    "a variable that all examples share is assigned a value that differs between them. Pass it as a "
+                    "mapped argument, or return the value.");
+      } else {
+        variable.value = results.operands[i].id();
+      }
+    }
+    results.operands.resize(first);
+  }
+
+ private:
+  struct Slice {
+    Trace::Variable* whole;
+    int axis;
+    ValueId old_value;
+  };
+
+  Trace& trace_;
+  std::unordered_map<const Trace::Variable*, Slice> slices_;
+  std::vector<Trace::Variable*> assigned_;
+};
+
+DTENSOR_INLINE AnyTensors run_vmap(std::span<const TreeWalk> arguments, const VmapOptions& options,
+                                   FunctionRef<AnyTensors()> example, Site site) {
+  std::vector<MappedLeaf> mapped = mapped_leaves(arguments, options.in_axes);
+  TransformScope scope(engine_of(mapped[0].whole));
   Trace& trace = scope.trace();
   trace.begin_op("vmap", site);
+  ExampleVariables variables(trace);
   Values inputs;
   Values batches;
-  for (const auto& [place, axis] : mapped) {
-    const Value whole = trace.placed(trace.value_of(leaves[place]));
-    batches.push_back(build::move_axis(whole, axis, 0));
-    leaves[place] = trace.wrap(inputs.emplace_back(trace.stand_in(whole, axis)));
+  for (MappedLeaf& leaf : mapped) {
+    if (leaf.variable != nullptr) leaf.whole = read_variable(*leaf.variable);  // Now as the trace sees it.
+    const Value whole = trace.placed(trace.value_of(leaf.whole));
+    batches.push_back(build::move_axis(whole, leaf.axis, 0));
+    inputs.push_back(trace.stand_in(whole, leaf.axis));
+    if (leaf.variable != nullptr) variables.replace(*leaf.variable, leaf.axis, inputs.back());
+    if (leaf.tensor != nullptr) *leaf.tensor = trace.wrap(inputs.back());
   }
-  const Values outputs = trace.values_of(example(leaves));
-  refuse_mapped_assignments(trace, inputs);
+  Values outputs = trace.values_of(example());
+  variables.add_new_values(outputs);
   trace.begin_op("vmap", site);
-  Values results = batch_values(inputs, batches, outputs, batches[0].shape()[0]);
+  Batching batched = batch_values(inputs, batches, outputs, batches[0].shape()[0]);
+  Values results;
   try {
-    for (Value& result : results) result = build::move_axis(result, 0, options.out_axes);
+    variables.assign(batched);
+    for (std::size_t i = 0; i < batched.operands.size(); ++i)
+      results.push_back(build::move_axis(batched.batch_of(i), 0, options.out_axes));
   } catch (...) {
     rethrow_from_op("vmap");
   }
@@ -97,7 +167,7 @@ inline Values on_basis(Value model, FunctionRef<Values(Value)> linear) {
   const Value unit = build::parameter_like(model);
   const Value basis =
       build::reshape(build::eye(model.dtype(), {size, size}, model.graph()), prefixed(size, model.shape()));
-  return batch_values({&unit, 1}, Values{model.graph().on_mesh(basis, *model.mesh())}, linear(unit), size);
+  return batch_values({&unit, 1}, Values{model.graph().on_mesh(basis, *model.mesh())}, linear(unit), size).batches();
 }
 
 DTENSOR_INLINE AnyTensors run_jacobian(const AnyTensors& primals, TreeFunction forward, JacobianMode mode) {

@@ -4,8 +4,8 @@
 
 namespace dtensor::detail {
 
-/// `outputs` for each example, along a new first axis, given the `batches` of `size` examples of `inputs`, which
-/// nothing else may stand for.
-Values batch_values(ValueSpan inputs, ValueSpan batches, ValueSpan outputs, std::int64_t size);
+/// `outputs`, with a new first axis where they differ between examples, given the `batches` of `size` examples of
+/// `inputs`, which nothing else may stand for.
+Batching batch_values(ValueSpan inputs, ValueSpan batches, ValueSpan outputs, std::int64_t size);
 
 }  // namespace dtensor::detail

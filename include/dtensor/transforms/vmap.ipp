@@ -76,7 +76,7 @@ DTENSOR_INLINE Values batch_function(const Batching& call, FunctionRef<Values(Va
     inputs.push_back(examples[i]);
     batches.push_back(call.operands[i]);
   }
-  return batch_values(inputs, batches, function(examples), call.size);
+  return batch_values(inputs, batches, function(examples), call.size).batches();
 }
 
 DTENSOR_INLINE Values Composite::batch(const Batching& call) const {
@@ -403,9 +403,9 @@ class Batcher {
   std::unordered_set<ValueId> batched_;
 };
 
-DTENSOR_INLINE Values batch_values(ValueSpan inputs, ValueSpan batches, ValueSpan outputs, std::int64_t size) {
+DTENSOR_INLINE Batching batch_values(ValueSpan inputs, ValueSpan batches, ValueSpan outputs, std::int64_t size) {
   const Batching given{size, {batches.begin(), batches.end()}, std::vector<bool>(batches.size(), true)};
-  return Batcher(inputs[0].graph(), size).run(inputs, given, outputs).batches();
+  return Batcher(inputs[0].graph(), size).run(inputs, given, outputs);
 }
 
 }  // namespace dtensor::detail
