@@ -58,6 +58,11 @@ void on_eight_threads(const std::function<void(int)>& work) {
   for (std::future<void>& thread : threads) thread.get();
 }
 
+TEST_CASE("empty braces give a runtime its default options", "[runtime]") {
+  const dt::Runtime<dt::Cpu> cpu({});
+  CHECK(cpu.device_count() == 1);
+}
+
 }  // namespace
 
 TEST_CASE("the least recently used plan goes first", "[cache]") {

@@ -70,11 +70,15 @@ std::string to_string(const AnyRuntime& runtime);
 /// A handle: copies share the devices and the cache, and tensors keep them alive. Safe to use from several threads.
 template <Backend B>
 class Runtime : public detail::AnyRuntime {
+  enum class NoOptions : std::uint8_t {};
+
  public:
   /// Throws Error if an option is out of range or the devices cannot be had.
   explicit Runtime(const RuntimeOptions& options)
       : AnyRuntime(options, std::make_unique<detail::DevicesOf<B>>(detail::checked(options))) {}
   Runtime() : Runtime(RuntimeOptions{}) {}
+  /// For `Runtime({})`, whose braces could else be options or a runtime to copy.
+  explicit Runtime(NoOptions /*none*/) : Runtime() {}
 
   /// For a backend with options of its own.
   template <class Self = B>
