@@ -1,6 +1,7 @@
 // Lists and prices the options of every vertex of a network.
 #pragma once
 #include <dtensor/plan/choose.hpp>
+#include <dtensor/plan/offer.hpp>
 #include <dtensor/plan/plan.hpp>
 #include <dtensor/plan/suggestions.hpp>
 
@@ -30,11 +31,11 @@ class Candidates {
         guides_[choice->node].push_back(&choice->split);
     }
     for (const VertexId id : network.vertices.ids()) classify(id);
-    Suggestions& suggestions = suggestions_.emplace(network, strategies, ways, options);
-    is_plain_ = !settings.splits_anywhere && suggestions.leaves_no_choice();
+    suggestions_.emplace(network, strategies, ways, options);
+    is_plain_ = !settings.splits_anywhere && suggestions_->leaves_no_choice();
     for (const VertexId id : network.vertices.ids()) {
       if (options[id] == nullptr)
-        options[id] = ways[id] != nullptr ? &splits_of(id, suggestions) : &followers_of(network.vertices[id]);
+        options[id] = ways[id] != nullptr ? &splits_of(id) : &followers_of(network.vertices[id]);
       note_partial_axes(id);
     }
   }
@@ -56,6 +57,7 @@ class Candidates {
     return network_.flows[vertex.results.empty() ? vertex.inputs[0].flow : vertex.results[0]];
   }
   [[nodiscard]] const Mesh& mesh_of(const Vertex& vertex) const { return *flow_of(vertex).mesh; }
+  [[nodiscard]] AxisMask all_axes_of(const Vertex& vertex) const { return axis_bit(mesh_of(vertex).rank()) - 1; }
 
   const Options& only(const TilingIds& needs, TilingId result) {
     return strategies_.options(fingerprint_of(needs, result),
@@ -120,7 +122,7 @@ class Candidates {
   /// entries they have.
   [[nodiscard]] AxisMask carried_axes(const Vertex& vertex) const {
     if (vertex.inputs.empty() || flow_of(vertex).type->sparse_rank > 0) return 0;
-    AxisMask axes = axis_bit(mesh_of(vertex).rank()) - 1;
+    AxisMask axes = all_axes_of(vertex);
     for (const Vertex::Input& input : vertex.inputs) {
       if (!vertex.is_carry) axes &= *network_.flows[input.flow].mesh == mesh_of(vertex) ? partial_[input.flow] : 0;
     }
@@ -163,105 +165,46 @@ class Candidates {
                                                                                                           : nullptr;
   }
 
-  const Options& splits_of(VertexId id, Suggestions& suggestions) {
-    const Vertex& vertex = network_.vertices[id];
-    const std::vector<ShardingRule>& rules = ways[id]->rules;
-    const Suggestions::Plain& plain = suggestions.plain(id);
-    const bool credits_all = !settings_.open_arguments.empty();
-    const bool is_open = settings_.splits_anywhere || (!plain.fits && vertex.kind == Vertex::Kind::op);
-    const AxisMask all = axis_bit(mesh_of(vertex).rank()) - 1;
-    const AxisMask carried = carried_axes(vertex);
-    const AxisMask shared = settings_.splits_anywhere ? 0 : plain.agreed;
-    const Split* guide = guide_for(id);
+  /// Whether a vertex just follows its operands. Parts are planned anew for each option of their composite, so a way of
+  /// many parts does that, and so do the parts themselves, wherever it is the obvious thing.
+  bool has_no_choice(VertexId id) {
+    if (settings_.splits_anywhere) return false;
+    const ShardingRule& last = ways[id]->rules.back();
     // One that can move axes may still take up those that its operand has lost on the way.
-    const bool keeps_splits = rules.back().keeps_splits && (!rules.back().moves_axes || suggestions.is_obvious(id));
-    // The parts of a composite are planned for each of its options, so they follow their operands where they can.
-    const bool is_plain = is_plain_ || (keeps_splits && !settings_.splits_anywhere) ||
-                          (!parameters_.empty() && vertex.kind != Vertex::Kind::port && suggestions.is_obvious(id));
-    const auto* relayout = vertex.kind == Vertex::Kind::relayout ? vertex.node().as<Relayout>() : nullptr;
-    const std::optional<Layout> trailing = relayout != nullptr ? relayout->layout : std::nullopt;
+    if (is_plain_ || (last.keeps_splits && !last.moves_axes)) return true;
+    const bool is_part = !parameters_.empty() && network_.vertices[id].kind != Vertex::Kind::port;
+    return (last.keeps_splits || is_part) && suggestions_->is_obvious(id);
+  }
 
-    std::vector<SmallVector<AxisMask>> suggested;
-    Hasher key;
-    key.add(ways[id]->key, mesh_of(vertex), is_open, is_plain, shared, carried, request_.strict, trailing,
-            vertex.kind == Vertex::Kind::op);
-    key.add(guide != nullptr ? *guide : plain.split, guide != nullptr);
-    for (const ShardingRule& rule : rules) {
-      key.add(suggested.emplace_back(credits_all ? SmallVector<AxisMask>(rule.factors.size(), all)
-                                                 : suggestions.axes_for(vertex, rule)));
+  Offer offer_for(VertexId id) {
+    const Vertex& vertex = network_.vertices[id];
+    const Suggestions::Plain& plain = suggestions_->plain(id);
+    Offer offer{has_no_choice(id) ? Offer::Range::plain : Offer::Range::near, plain.split};
+    if (const Split* guide = guide_for(id)) offer = {Offer::Range::guide, *guide};
+    for (const ShardingRule& rule : ways[id]->rules) {
+      offer.suggested.push_back(settings_.open_arguments.empty()
+                                    ? suggestions_->axes_for(vertex, rule)
+                                    : SmallVector<AxisMask>(rule.factors.size(), all_axes_of(vertex)));
     }
-    for (const FlowId result : vertex.results) key.add(network_.flows[result].uses.empty());
-    return strategies_.options(key.finish(), [&] {
+    offer.is_open = settings_.splits_anywhere || (!plain.fits && vertex.kind == Vertex::Kind::op);
+    offer.shared = settings_.splits_anywhere ? 0 : plain.agreed;
+    offer.carried = carried_axes(vertex);
+    if (vertex.kind == Vertex::Kind::relayout) offer.trailing = vertex.node().as<Relayout>()->layout;
+    offer.limits =
+        parameters_.empty() ? Offer::Limits{320, settings_.splits_anywhere ? 40U : 10U} : Offer::Limits{16, 4};
+    return offer;
+  }
+
+  const Options& splits_of(VertexId id) {
+    const Vertex& vertex = network_.vertices[id];
+    const Ways& all = *ways[id];
+    const Offer offer = offer_for(id);
+    return strategies_.options(fingerprint_of(all.key, mesh_of(vertex), offer, request_.strict), [&] {
       std::vector<Option> list;
-      for (int turn = 0; turn < (is_plain && guide == nullptr ? 1 : std::ssize(rules)); ++turn) {
-        const int way = (plain.split.way + turn) % static_cast<int>(rules.size());
-        const ShardingRule& rule = rules[way];
-        Freedom freedom{suggested[way], rule.linear && !rule.decomposes ? carried : 0};
-        for (int f = 0; f < rule.factors.rank(); ++f)
-          freedom.by_factor[f] = rule.factors[f] <= 1 ? 0 : is_open ? all : suggested[way][f];
-        std::vector<Split> splits{{way, Assignment(rule.factors.size(), {})}};
-        if (turn == 0) splits.insert(splits.begin(), plain.split);
-        if (is_plain && turn == 0) {
-          splits[1] = {way, plain.split.assignment, freedom.carried & ~plain.split.split_axes()};
-          splits.resize(splits[1].carried != 0 ? 2 : 1);
-        } else {
-          splits = splits_near(rule, mesh_of(vertex), splits, freedom, most_splits(false));
-          if (const ShardingRule& own = rules[plain.split.way]; own.limits_shards) {
-            const std::int64_t held = largest_need(own, plain.split, mesh_of(vertex));
-            std::erase_if(splits, [&](const Split& split) {
-              return largest_need(rule, split, mesh_of(vertex)) - held > held / 2;
-            });
-          }
-          if (way > 0 && rule.decomposes)
-            std::erase_if(splits, [&](const Split& split) { return kernel_would_do(rules[0], rule, split); });
-          std::erase_if(splits, [&](const Split& split) { return (shared & ~split.split_axes()) != 0; });
-          splits.resize(std::min(splits.size(), most_splits(rule.decomposes)));
-        }
-        if (guide != nullptr)
-          splits.assign(guide->way == way ? 1 : 0, {way, guide->assignment, guide->carried & freedom.carried});
-        for (Split& split : splits) {
-          if (trailing) fix_trailing(split, *trailing);
-          list.push_back(option_for(vertex, *ways[id], split, suggested[way]));
-        }
-      }
-      return Options(std::move(list), rules[0].follows_operands);
+      for (const Split& split : offer.splits(all.rules, mesh_of(vertex)))
+        list.push_back(option_for(vertex, all, split, offer.suggested[split.way]));
+      return Options(std::move(list), all.rules[0].follows_operands);
     });
-  }
-
-  /// Pricing a decomposition means planning it, and a table of transfers grows with the square.
-  [[nodiscard]] std::size_t most_splits(bool decomposes) const {
-    if (!parameters_.empty()) return decomposes ? 4 : 16;
-    if (decomposes) return settings_.splits_anywhere ? 40 : 10;
-    return 320;
-  }
-
-  static void fix_trailing(Split& split, const Layout& layout) {
-    const Tiling fixed = Tiling::of(layout, Shape::filled(layout.rank(), 0));
-    const int lead = static_cast<int>(split.assignment.size()) - layout.rank();
-    for (int dim = 0; dim < std::ssize(split.assignment); ++dim) {
-      split.assignment[dim] =
-          dim < lead ? split.assignment[dim].within(fixed.replica_axes()) : fixed.cuts[dim - lead].axes;
-    }
-    split.carried = fixed.partial;
-  }
-
-  /// Whether `split` leaves whole all that the kernel's rule needs whole.
-  static bool kernel_would_do(const ShardingRule& kernels, const ShardingRule& rule, const Split& split) {
-    for (std::size_t i = 0; i < rule.operands.size(); ++i) {
-      for (int dim = 0; dim < rule.operands[i].shape.rank(); ++dim) {
-        const int factor = rule.operands[i][dim].factor;
-        const bool is_split = factor != ShardingRule::whole && !split.assignment[factor].empty();
-        if (is_split && kernels.operands[i][dim].factor == ShardingRule::whole) return false;
-      }
-    }
-    return true;
-  }
-
-  static std::int64_t largest_need(const ShardingRule& rule, const Split& split, const Mesh& mesh) {
-    std::int64_t most = 0;
-    for (const ShardingRule::Tensor& operand : rule.operands)
-      most = std::max(most, operand_tiling(rule, operand, split, mesh).largest_shard());
-    return most;
   }
 
   Option option_for(const Vertex& vertex, const Ways& all, const Split& split, const SmallVector<AxisMask>& suggested) {
