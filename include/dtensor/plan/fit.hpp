@@ -16,12 +16,26 @@ struct Attempt {
     for (const auto& [device, bytes] : peak_bytes(plan)) peak = std::max(peak, bytes);
   }
 
+  [[nodiscard]] double seconds_per_byte() const {
+    return seconds / static_cast<double>(std::max<std::int64_t>(peak, 1));
+  }
+
   /// What no repeating of steps can free.
   [[nodiscard]] std::int64_t floor() const {
     std::int64_t workspaces = 0;
     for (const Workspace& workspace : plan.workspaces) workspaces = saturating_add(workspaces, workspace.bytes);
     return peak - std::min(peak, workspaces);
   }
+};
+
+/// The steps of one choice, and the plan that repeats none of them.
+struct Rung {
+  Plan draft;
+  Attempt whole;
+
+  Rung(Stages& stages, const PlanRequest& request, const ChoiceOptions& options = {})
+      : draft(stages.draft(stages.choose(request, options), request)),
+        whole(stages.finish(draft, request), stages.watch) {}
 };
 
 /// Prices of memory, as shares of a plan's seconds for all of its bytes.
@@ -36,14 +50,12 @@ class Fitter {
   Fitter(Stages& stages, const PlanRequest& request)
       : stages_(stages), request_(request), limit_(request.memory_limit.value()) {}
 
-  /// The fastest that fits. If none does, the smallest if `insists`, and else any.
-  Attempt run(bool insists) && {
-    add_rung(stages_.choose(request_));
-    if (best_) return std::move(*best_);
-    const double unit = rungs_[0].whole.seconds / static_cast<double>(rungs_[0].whole.peak);
+  /// The fastest that fits, from the `plain` rung on. If none does, the smallest if `insists`, and else any.
+  Attempt run(Rung plain, bool insists) && {
+    const double unit = plain.whole.seconds_per_byte();
+    add_rung(std::move(plain));
     for (const double price : memory_prices(stages_)) {
-      add_rung(stages_.choose(request_, {.splits_anywhere = true, .memory_price = price * unit}));
-      if (best_) break;
+      if (!best_) add_rung(Rung(stages_, request_, {.splits_anywhere = true, .memory_price = price * unit}));
     }
     for (const Rung& rung : rungs_) {
       if (rung.whole.peak > limit_ && rung.whole.floor() < limit_ && (!best_ || rung.whole.seconds < best_->seconds))
@@ -62,20 +74,13 @@ class Fitter {
   /// Each notch takes a fifth off the budget.
   static constexpr int notches = 12;
 
-  struct Rung {
-    Plan draft;
-    Attempt whole;
-  };
-
-  void add_rung(const Placement& placement) {
-    Plan draft = stages_.draft(placement, request_);
-    Attempt whole(stages_.finish(draft, request_), stages_.watch);
+  void add_rung(Rung next) {
     const auto is_same = [&](const Rung& rung) {
-      return rung.whole.seconds == whole.seconds && rung.whole.peak == whole.peak;
+      return rung.whole.seconds == next.whole.seconds && rung.whole.peak == next.whole.peak;
     };
     if (std::ranges::any_of(rungs_, is_same)) return;
-    note(whole);
-    rungs_.push_back({std::move(draft), std::move(whole)});
+    note(next.whole);
+    rungs_.push_back(std::move(next));
   }
 
   bool note(const Attempt& found) {
@@ -137,6 +142,14 @@ class Fitter {
       "compile: the plan that needs least takes {} bytes on a device, but memory_limit is {}. Raise it, split the "
       "inputs further with auto_shard, or use more devices. The largest tensors are: {}.",
       least.peak, limit, largest);
+}
+
+/// The fastest plan that keeps the request's limit, if it has one. Throws Error if none does.
+inline Plan fitting_plan(Stages& stages, const PlanRequest& request) {
+  if (!request.memory_limit) return stages.finish(stages.draft(stages.choose(request), request), request);
+  Attempt found = Fitter(stages, request).run(Rung(stages, request), true);
+  if (found.peak > *request.memory_limit) refuse_limit(found, *request.memory_limit);
+  return std::move(found.plan);
 }
 
 }  // namespace dtensor::detail

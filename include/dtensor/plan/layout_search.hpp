@@ -19,8 +19,7 @@ class LayoutSearch {
     try_others();
     if (verdict_.first > 0) {
       apply(best_);
-      const Attempt least = Fitter(stages_, request_).run(true);
-      if (least.peak > *request_.memory_limit) refuse_limit(least, *request_.memory_limit);
+      fitting_plan(stages_, request_);  // It tries harder, or says what is wrong.
     }
     return best_;
   }
@@ -38,14 +37,17 @@ class LayoutSearch {
   /// Layouts whose plain plan is too large.
   struct Oversized {
     std::vector<Layout> layouts;
-    std::int64_t peak;
-    std::int64_t floor;
-    double seconds;
+    Rung plain;
+    /// What that took to plan.
+    std::int64_t work;
 
     /// A guess, with steps repeated: a forward pass is a third of the work. What cannot fit comes last.
-    [[nodiscard]] std::pair<std::int64_t, double> within(std::int64_t limit) const {
+    [[nodiscard]] Verdict within(std::int64_t limit) const {
+      const Attempt& whole = plain.whole;
+      const std::int64_t floor = whole.floor();
       if (floor >= limit - limit / 16) return {floor, 0};
-      return {0, seconds * (1 + static_cast<double>(peak - limit) / static_cast<double>(peak - floor) / 3)};
+      return {0, whole.seconds *
+                     (1 + static_cast<double>(whole.peak - limit) / static_cast<double>(whole.peak - floor) / 3)};
     }
   };
 
@@ -53,17 +55,9 @@ class LayoutSearch {
   void propose() {
     const std::vector<Layout> given = best_;
     std::vector<Oversized> too_large;
-    double unit = 0;
-    const auto consider = [&](const std::vector<Layout>& layouts) {
-      if (!judged_.insert(fingerprint_of(layouts)).second) return;
-      const Attempt plain = plan_for(layouts);
-      if (unit == 0) unit = plain.seconds / static_cast<double>(std::max<std::int64_t>(plain.peak, 1));
-      if (fits(plain)) keep(layouts, {0, plain.seconds});
-      if (!fits(plain)) too_large.push_back({layouts, plain.peak, plain.floor(), plain.seconds});
-    };
     const std::span<const double> prices = memory_prices(stages_);
     for (std::size_t rung = 0; rung <= prices.size() && verdict_.first > 0; ++rung) {
-      const Placement placement = stages_.choose(request_, {true, open_, rung == 0 ? 0 : prices[rung - 1] * unit});
+      const Placement placement = stages_.choose(request_, {true, open_, rung == 0 ? 0 : prices[rung - 1] * unit_});
       std::vector<Layout> layouts = given;
       for (const PlacedNode& node : placement.nodes) {
         const auto* argument = dynamic_cast<const Argument*>(node.primitive.get());
@@ -71,55 +65,54 @@ class LayoutSearch {
       }
       std::vector<Layout> steered = layouts;
       for (const auto& [argument, layout] : placement.steering) steered[argument] = layout;
-      consider(steered);
-      if (!stages_.is_large()) consider(layouts);
+      judge(steered, too_large);
+      if (!stages_.is_large()) judge(layouts, too_large);
     }
     // One of those may still be the fastest, with some steps repeated.
     std::ranges::stable_sort(too_large, {}, [&](const Oversized& each) { return each.within(*request_.memory_limit); });
     for (std::size_t i = 0; i < too_large.size(); ++i) {
-      const bool is_promising = too_large[i].seconds < verdict_.second;
+      const bool is_promising = too_large[i].plain.whole.seconds < verdict_.second;
       const bool may_win = stages_.work < long_search ? is_promising || !stages_.is_large() : is_promising && i == 0;
-      if (verdict_.first > 0 || may_win) squeeze(too_large[i].layouts, too_large[i].peak);
+      if (verdict_.first > 0 || may_win) squeeze(std::move(too_large[i]));
     }
   }
 
-  [[nodiscard]] bool fits(const Attempt& attempt) const {
-    return attempt.peak <= request_.memory_limit.value_or(attempt.peak);
+  void keep(const std::vector<Layout>& layouts, Verdict verdict) {
+    if (Verdict(verdict.first, verdict.second * (1 + 1e-9)) < verdict_)
+      std::tie(best_, verdict_) = std::pair(layouts, verdict);
   }
 
-  Attempt plan_for(const std::vector<Layout>& layouts) {
+  /// Plans `layouts` unless that was done before. If that plan does not fit, they join `too_large`.
+  void judge(const std::vector<Layout>& layouts, std::vector<Oversized>& too_large) {
+    if (!judged_.insert(fingerprint_of(layouts)).second) return;
     apply(layouts);
-    return {stages_.finish(stages_.draft(stages_.choose(request_), request_), request_), stages_.watch};
+    const std::int64_t before = stages_.work;
+    Rung plain(stages_, request_);
+    if (unit_ == 0) unit_ = plain.whole.seconds_per_byte();
+    if (plain.whole.peak <= request_.memory_limit.value_or(plain.whole.peak))
+      return keep(layouts, {0, plain.whole.seconds});
+    too_large.push_back({layouts, std::move(plain), stages_.work - before});
   }
 
-  bool keep(const std::vector<Layout>& layouts, Verdict verdict) {
-    if (Verdict(verdict.first, verdict.second * (1 + 1e-9)) >= verdict_) return false;
-    std::tie(best_, verdict_) = std::pair(layouts, verdict);
-    return true;
-  }
-
-  /// For layouts whose plain plan has a `peak` that is too large.
-  bool squeeze(const std::vector<Layout>& layouts, std::int64_t peak) {
-    apply(layouts);
+  void squeeze(Oversized each) {
+    const std::int64_t limit = request_.memory_limit.value();
+    apply(each.layouts);
     DeviceBytes arguments;
     for (const StoredType& argument : request_.arguments) arguments.add(argument);
     const std::map<DeviceId, std::int64_t> held = std::move(arguments).total();
-    const bool has_room =
-        std::ranges::all_of(held, [&](const auto& each) { return each.second <= *request_.memory_limit; });
-    if (!has_room) return keep(layouts, {peak - *request_.memory_limit, 0});
-    const Attempt fitted = Fitter(stages_, request_).run(false);
-    return keep(layouts, {std::max<std::int64_t>(fitted.peak - *request_.memory_limit, 0), fitted.seconds});
+    if (std::ranges::any_of(held, [&](const auto& device) { return device.second > limit; }))
+      return keep(each.layouts, {each.plain.whole.peak - limit, 0});
+    stages_.work += each.work;  // The budgets count a fit with all its rungs.
+    const Attempt fitted = Fitter(stages_, request_).run(std::move(each.plain), false);
+    keep(each.layouts, {std::max<std::int64_t>(fitted.peak - limit, 0), fitted.seconds});
   }
 
-  bool judge(const std::vector<Layout>& layouts) {
-    if (stages_.work >= budget_ || !judged_.insert(fingerprint_of(layouts)).second) return false;
-    try {
-      const Attempt plain = plan_for(layouts);
-      return fits(plain) ? keep(layouts, {0, plain.seconds}) : squeeze(layouts, plain.peak);
-    } catch (const Error&) {
-      if (!request_.strict) throw;
-      return false;
-    }
+  void try_out(const std::vector<Layout>& layouts) try {
+    std::vector<Oversized> too_large;
+    judge(layouts, too_large);
+    for (Oversized& each : too_large) squeeze(std::move(each));
+  } catch (const Error&) {
+    if (!request_.strict) throw;
   }
 
   void list_options() {
@@ -143,25 +136,26 @@ class LayoutSearch {
     budget_ = combinations < 50'000 ? long_search : long_search / 30;
   }
 
-  /// Changes the layouts of `count` of the arguments from `first` on, in every way. Returns whether that helped.
-  bool vary(std::vector<Layout> layouts, std::size_t first, int count) {
-    if (count == 0) return judge(layouts);
-    bool improved = false;
-    for (std::size_t i = first; i < layouts.size() && stages_.work < budget_; ++i) {
+  /// Changes the layouts of `count` of the arguments from `first` on, in every way.
+  void vary(std::vector<Layout> layouts, std::size_t first, int count) {
+    if (count == 0) return try_out(layouts);
+    for (std::size_t i = first; i < layouts.size(); ++i) {
       const Layout kept = layouts[i];
       for (const Layout& layout : options_[i]) {
+        if (stages_.work >= budget_) return;
         layouts[i] = layout;
-        if (layout != kept) improved = vary(layouts, i + 1, count - 1) || improved;
+        if (layout != kept) vary(layouts, i + 1, count - 1);
       }
       layouts[i] = kept;
     }
-    return improved;
   }
 
   /// One argument at a time while that helps, then two, and so on.
   void try_others() {
     for (int count = 1; count <= std::ssize(best_) && stages_.work < budget_; ++count) {
-      if (vary(best_, 0, count)) count = 0;
+      const Verdict before = verdict_;
+      vary(best_, 0, count);
+      if (verdict_ < before) count = 0;
     }
   }
 
@@ -169,6 +163,7 @@ class LayoutSearch {
   PlanRequest request_;
   const std::vector<bool>& open_;
   std::int64_t budget_ = 0;
+  double unit_ = 0;  // Of the prices of memory, from the first plan.
   std::vector<Layout> best_;
   Verdict verdict_{std::numeric_limits<std::int64_t>::max(), 0};
   std::vector<std::vector<Layout>> options_;  // By argument.

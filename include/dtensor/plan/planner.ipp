@@ -21,10 +21,7 @@ inline std::optional<Graph> lowered_for(const Graph& graph, PlanRequest& request
 DTENSOR_INLINE Plan make_plan(const Graph& graph, PlanRequest request, const PlanTarget& target) {
   const std::optional<Graph> lowered = lowered_for(graph, request, target);
   Stages stages(lowered ? *lowered : graph, target);
-  if (!request.memory_limit) return stages.finish(stages.draft(stages.choose(request), request), request);
-  Attempt found = Fitter(stages, request).run(true);
-  if (found.peak > *request.memory_limit) refuse_limit(found, *request.memory_limit);
-  return std::move(found.plan);
+  return fitting_plan(stages, request);
 }
 
 DTENSOR_INLINE std::vector<Layout> choose_layouts(const Graph& graph, PlanRequest request, const PlanTarget& target,
