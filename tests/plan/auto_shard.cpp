@@ -188,4 +188,14 @@ TEST_CASE("with heads that do not divide, decoding moves queries and results but
   CHECK(moved(4096) == moved(128));
 }
 
+TEST_CASE("in a strict scope auto_shard passes over the layouts that would move data", "[auto_shard]") {
+  const dt::Runtime<dt::DryRun> runtime({.devices = 6});
+  const dt::Layout whole(dt::Mesh("x=2,y=3"), "-,-");
+  const auto f =
+      dt::compile(runtime, [](const Priced& x, const Priced& w) { return dt::matmul(dt::tanh(dt::matmul(x, w)), w); });
+  const dt::StrictScope strict(true);
+  const auto [x, w] = dt::auto_shard(f, dt::zeros(runtime, {8, 512}, whole), dt::zeros(runtime, {512, 512}, whole));
+  CHECK(dt::explain(f, x, w).bytes_moved == 0);
+}
+
 }  // namespace

@@ -38,6 +38,16 @@ struct Rung {
         whole(stages.finish(draft, request), stages.watch) {}
 };
 
+/// None if a strict scope refuses it: a search goes on with others.
+inline std::optional<Rung> allowed_rung(Stages& stages, const PlanRequest& request, const ChoiceOptions& options = {}) {
+  try {
+    return Rung(stages, request, options);
+  } catch (const Error&) {
+    if (!request.strict) throw;
+    return std::nullopt;
+  }
+}
+
 /// Prices of memory, as shares of a plan's seconds for all of its bytes.
 inline std::span<const double> memory_prices(const Stages& stages) {
   static constexpr double fine[] = {1.0 / 16, 1.0 / 2, 4, 64, 1e5};
@@ -55,7 +65,9 @@ class Fitter {
     const double unit = plain.whole.seconds_per_byte();
     add_rung(std::move(plain));
     for (const double price : memory_prices(stages_)) {
-      if (!best_) add_rung(Rung(stages_, request_, {.splits_anywhere = true, .memory_price = price * unit}));
+      if (best_) break;
+      if (auto rung = allowed_rung(stages_, request_, {.splits_anywhere = true, .memory_price = price * unit}))
+        add_rung(std::move(*rung));
     }
     for (const Rung& rung : rungs_) {
       if (rung.whole.peak > limit_ && rung.whole.floor() < limit_ && (!best_ || rung.whole.seconds < best_->seconds))

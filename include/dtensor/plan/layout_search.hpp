@@ -16,6 +16,7 @@ class LayoutSearch {
   std::vector<Layout> run() && {
     list_options();
     propose();
+    try_out(std::vector(best_));  // Still the given ones, if a strict scope has refused every proposal.
     try_others();
     if (verdict_.first > 0) {
       apply(best_);
@@ -87,11 +88,12 @@ class LayoutSearch {
     if (!judged_.insert(fingerprint_of(layouts)).second) return;
     apply(layouts);
     const std::int64_t before = stages_.work;
-    Rung plain(stages_, request_);
-    if (unit_ == 0) unit_ = plain.whole.seconds_per_byte();
-    if (plain.whole.peak <= request_.memory_limit.value_or(plain.whole.peak))
-      return keep(layouts, {0, plain.whole.seconds});
-    too_large.push_back({layouts, std::move(plain), stages_.work - before});
+    std::optional<Rung> plain = allowed_rung(stages_, request_);
+    if (!plain) return;
+    const Attempt& whole = plain->whole;
+    if (unit_ == 0) unit_ = whole.seconds_per_byte();
+    if (whole.peak <= request_.memory_limit.value_or(whole.peak)) return keep(layouts, {0, whole.seconds});
+    too_large.push_back({layouts, std::move(*plain), stages_.work - before});
   }
 
   void squeeze(Oversized each) {
@@ -107,12 +109,10 @@ class LayoutSearch {
     keep(each.layouts, {std::max<std::int64_t>(fitted.peak - limit, 0), fitted.seconds});
   }
 
-  void try_out(const std::vector<Layout>& layouts) try {
+  void try_out(const std::vector<Layout>& layouts) {
     std::vector<Oversized> too_large;
     judge(layouts, too_large);
     for (Oversized& each : too_large) squeeze(std::move(each));
-  } catch (const Error&) {
-    if (!request_.strict) throw;
   }
 
   void list_options() {
