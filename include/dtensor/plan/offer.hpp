@@ -49,7 +49,8 @@ struct Offer {
   }
 
   friend void hash_into(Hasher& hasher, const Offer& offer) {
-    hasher.add(offer.range, offer.first, offer.suggested, offer.is_open, offer.shared, offer.carried, offer.trailing);
+    hasher.add(offer.range, offer.first, offer.suggested, offer.is_open, offer.shared, offer.carried, offer.trailing,
+               offer.limits.kernels, offer.limits.decompositions);
   }
 
  private:
