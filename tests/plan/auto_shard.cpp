@@ -198,4 +198,16 @@ TEST_CASE("in a strict scope auto_shard passes over the layouts that would move 
   CHECK(dt::explain(f, x, w).bytes_moved == 0);
 }
 
+TEST_CASE("auto_shard moves a variable unless it is pinned in any of its places", "[auto_shard]") {
+  using Held = dt::ResourceWithLayout<dt::DryRun>;
+  const dt::Runtime<dt::DryRun> runtime({.devices = 2});
+  const dt::Layout whole(dt::Mesh("x=2"), "-,-");
+  const Held v(dt::zeros(runtime, {512, 512}, whole));
+  const auto f = dt::compile(runtime, [](const Held& a, const Held& b) { a.assign(dt::tanh(b.read())); });
+  dt::auto_shard(f, v, dt::Pinned{v});
+  CHECK(v.layout() == whole);
+  dt::auto_shard(f, v, v);
+  CHECK(v.layout() != whole);
+}
+
 }  // namespace

@@ -40,8 +40,10 @@ DTENSOR_INLINE AnyTensors shard_arguments(FunctionState& function, CallInputs& i
         input.operand >= 0 && !pinned_operands[input.operand] && std::ranges::count(trace.folded, input.operand) == 0;
     if (input.variable >= 0) {
       const Trace::Variable& variable = trace.variables[input.variable];
+      const bool is_pinned =
+          std::ranges::any_of(variable.passed_at, [&](int place) { return pinned_variables[place]; });
       is_open = !variable.declared && !variable.folded && variable.state->kind == ResourceKind::variable &&
-                (variable.passed_at.empty() ? variable.state->is_trained : !pinned_variables[variable.passed_at[0]]);
+                (variable.passed_at.empty() ? variable.state->is_trained : !is_pinned);
     }
     const StoredType& type = request.arguments[open.size()];
     open.push_back(is_open && type.sparse_rank == 0 && !(input.variable >= 0 && type.layout.is_partial()));
