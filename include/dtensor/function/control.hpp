@@ -1,4 +1,4 @@
-// Loops and branches that the data steers. Each traces its callables once, and runs them as often as need be.
+// Loops and branches that the data steers. Each traces its bodies once, and runs them as often as need be.
 //
 // A carry is any tree of tensors. The callables may capture tensors, and read and assign variables.
 #pragma once
