@@ -15,10 +15,10 @@ namespace dtensor::detail {
 class Stages {
  public:
   Stages(const Graph& graph, const PlanTarget& target)
-      : watch(target.machine), graph_(graph), target_(target), chooser_(target) {}
+      : watch(target.machine), graph_(graph), target_(target), chooser_(target), nodes_(count_nodes(graph)) {}
 
   Placement choose(const PlanRequest& request, const ChoiceOptions& options = {}) {
-    work += graph_.nodes().size() * (options.splits_anywhere ? 3 : 1);
+    work += nodes_ * (options.splits_anywhere ? 3 : 1);
     return chooser_.choose(graph_, request, options);
   }
 
@@ -42,13 +42,24 @@ class Stages {
   }
 
   /// Whether a plan takes so long to make that a search can try only a few.
-  [[nodiscard]] bool is_large() const { return graph_.nodes().size() > 2000; }
+  [[nodiscard]] bool is_large() const { return nodes_ > 2000; }
 
   Stopwatch watch;
   /// Grows with the time spent, but is the same on every run.
   std::int64_t work = 0;
 
  private:
+  /// With those of its regions.
+  static std::int64_t count_nodes(const Graph& graph) {
+    std::int64_t count = graph.nodes().size();
+    for (const NodeId id : graph.nodes()) {
+      const auto* control = graph.node(id).as<RegionPrimitive>();
+      if (control == nullptr) continue;
+      for (const RegionPtr& region : control->regions()) count += count_nodes(region->graph);
+    }
+    return count;
+  }
+
   Plan draft(const Placement& placement, const PlanRequest& request, const MemoryOrderPolicy* policy) {
     const auto plan_region = [&](const Placement& region, const PlanRequest& inner) {
       return finish(draft(region, inner, nullptr), inner);
@@ -90,6 +101,7 @@ class Stages {
   const Graph& graph_;
   const PlanTarget& target_;
   Chooser chooser_;
+  std::int64_t nodes_;
   TransferBytes bytes_;
 };
 
