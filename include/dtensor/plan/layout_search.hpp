@@ -17,10 +17,12 @@ class LayoutSearch {
     list_options();
     propose();
     try_out(std::vector(best_));  // Still the given ones, if a strict scope has refused every proposal.
+    const std::vector<Layout> proposed = best_;
     try_others();
     if (verdict_.first > 0) {
-      apply(best_);
-      fitting_plan(stages_, request_);  // It tries harder, or says what is wrong.
+      // Only proposals are met under every limit, so only their need is sure to be enough for another search.
+      apply(best_ = proposed);
+      fitting_plan(stages_, request_);
     }
     return best_;
   }
