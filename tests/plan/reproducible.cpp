@@ -62,6 +62,14 @@ TEST_CASE("a row's bits depend neither on its batch, nor on chunks, nor on a mem
   CHECK(dt::to_host(dt::compile(cpu, slope, {.memory_limit = peak * 2 / 3})(x)) == dt::to_host(slope(x)));
 }
 
+TEST_CASE("a gradient through work that repeats has the same bits eager and compiled", "[reproducible]") {
+  const dt::Runtime<dt::Cpu> cpu({.reproducible = true});
+  Random random(6);
+  const Ordered x = dt::broadcast(cpu, random_tensor(random, {100}), dt::Mesh(""));
+  const auto slope = dt::grad([](const Ordered& v) { return dt::sum(dt::sin(v * 0.3) + dt::exp(v * 0.3)); });
+  CHECK(dt::to_host(slope(x)) == dt::to_host(dt::compile(cpu, slope)(x)));
+}
+
 TEST_CASE("reproducible sums move little, and err at most twice as much as the usual ones", "[reproducible]") {
   const dt::Runtime<dt::Cpu> exact({.devices = 4, .reproducible = true});
   const dt::Runtime<dt::Cpu> usual({.devices = 4});

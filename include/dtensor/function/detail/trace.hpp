@@ -96,6 +96,9 @@ class Trace {
   std::vector<Scalar> numbers;
   const std::vector<Scalar>* replayed_numbers = nullptr;
   bool is_in_loop = false;
+  /// Whether equal numbers that are data are one value, as equal constants are. The same ops then merge as under
+  /// `compile`, and so a gradient adds its terms in the same order.
+  bool merges_numbers = false;
   /// Inside `map_shards`, brings a captured value to the device whose code is being traced.
   std::function<Value(Value)> localize;
 

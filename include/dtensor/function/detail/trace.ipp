@@ -31,6 +31,8 @@ DTENSOR_INLINE Value Trace::add_input(Input input, const StoredType& type) {
 }
 
 DTENSOR_INLINE Value Trace::add_scalar(Scalar number, int place) {
+  const auto known = merges_numbers ? std::ranges::find(scalars, number) : scalars.end();
+  if (known != scalars.end()) return build::parameter(graph, static_cast<int>(known - scalars.begin()), number.dtype());
   scalars.push_back(number);
   scalar_operands.push_back(place);
   return build::parameter(graph, static_cast<int>(scalars.size()) - 1, number.dtype());

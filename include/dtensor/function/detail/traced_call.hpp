@@ -90,7 +90,9 @@ AnyTensors run_trace(Trace& trace, ValueSpan results);
 class TransformScope {
  public:
   explicit TransformScope(const EnginePtr& engine) : trace_(Trace::active(engine)) {
-    if (trace_ == nullptr) scope_.emplace(trace_ = &own_.emplace(engine, true));
+    if (trace_ != nullptr) return;
+    scope_.emplace(trace_ = &own_.emplace(engine, true));
+    trace_->merges_numbers = engine->options().reproducible;
   }
   /// Goes on with a copy of a trace that has ended.
   explicit TransformScope(const Trace& ended) : trace_(&own_.emplace(ended)) { scope_.emplace(trace_); }
