@@ -52,6 +52,18 @@ function(dtensor_library target name)
   endif()
 endfunction()
 
+# Links `library` if it is installed and the option DTENSOR_USE_<name> is on, and then defines DTENSOR_HAS_<name>.
+function(dtensor_link_if_found target name header library purpose)
+  option(DTENSOR_USE_${name} "${purpose}" ON)
+  find_path(${name}_INCLUDE_DIR ${header})
+  find_library(${name}_LIBRARY ${library})
+  if(DTENSOR_USE_${name} AND ${name}_INCLUDE_DIR AND ${name}_LIBRARY)
+    target_compile_definitions(${target} PRIVATE DTENSOR_HAS_${name})
+    target_include_directories(${target} SYSTEM PRIVATE ${${name}_INCLUDE_DIR})
+    target_link_libraries(${target} PRIVATE ${${name}_LIBRARY})
+  endif()
+endfunction()
+
 # Installs a program so that it finds the shared libraries wherever the prefix is moved.
 function(dtensor_install_program target)
   if(DTENSOR_INSTALL)

@@ -24,14 +24,7 @@ target_link_libraries(dtensor PRIVATE $<BUILD_INTERFACE:Eigen3::Eigen>)
 set_source_files_properties(matrices/small.cpp PROPERTIES
   COMPILE_DEFINITIONS "Eigen=Eigen_small;EIGEN_NO_DEBUG" SKIP_UNITY_BUILD_INCLUSION ON)
 
-option(DTENSOR_USE_HWLOC "Place threads and memory by NUMA node, if hwloc is installed" ON)
-find_path(HWLOC_INCLUDE_DIR hwloc.h)
-find_library(HWLOC_LIBRARY hwloc)
-if(DTENSOR_USE_HWLOC AND HWLOC_INCLUDE_DIR AND HWLOC_LIBRARY)
-  target_compile_definitions(dtensor PRIVATE DTENSOR_HAS_HWLOC)
-  target_include_directories(dtensor SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
-  target_link_libraries(dtensor PRIVATE ${HWLOC_LIBRARY})
-endif()
+dtensor_link_if_found(dtensor HWLOC hwloc.h hwloc "Place threads and memory by NUMA node, if hwloc is installed")
 
 foreach(isa IN LISTS DTENSOR_CPU_ISAS)
   if(NOT isa IN_LIST known_isas)

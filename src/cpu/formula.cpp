@@ -33,14 +33,6 @@ Index long_row(const Loops& loops) { return loops.isa == Isa::avx512 ? 128 : 64;
   for (Index at = bytes; at < 2 * bytes; at += 64) __builtin_prefetch(block + at, 0, 2);
 }
 
-void write_ramp(const Ramp& ramp, Index first, Index rows, Index columns, Index* out) {
-  for (Index r = 0; r < rows; ++r) {
-    const Index start = first + r * ramp.row_step;
-    const Index step = ramp.column_step;
-    for (Index c = 0; c < columns; ++c) *out++ = start + c * step;
-  }
-}
-
 }  // namespace
 
 /// Gives each term two values, as stored and in its register type, and then drops the instructions that nothing needs.
@@ -144,6 +136,7 @@ class Formula::Builder {
         emit_loop(loop, compares ? DType::i32 : given, operands, formula_.loops_->cost[term.op][computed]);
     for (const int side : {0, 1})
       instructions_[result].loop_to_one[side] = formula_.loops_->apply_to_one[side][term.op][computed];
+    instructions_[result].loop_past_caches = formula_.loops_->apply_past_caches[term.op][computed];
     if (const std::optional<Link::Op> op = link_op(term.op); op && formula_.loops_->chain[computed] != nullptr) {
       instructions_[result].links = {{Link::Op::start, {operands[0], -1}}, {*op, {operands[1], -1}}};
     }
@@ -227,7 +220,8 @@ class Formula::Builder {
     const auto add_once = [](std::vector<int>& list, int entry) {
       if (std::ranges::find(list, entry) == list.end()) list.push_back(entry);
     };
-    if (instruction.loop_to_one[0] != nullptr) instruction.single_side = likelier_single(instruction);
+    if (instruction.loop_to_one[1] != nullptr)
+      instruction.single_side = instruction.loop_to_one[0] == nullptr ? 1 : likelier_single(instruction);
     const detail::SmallVector<int> operands = operands_of(instruction);
     for (int side = 0; side < std::ssize(operands); ++side) {
       const int operand = operands[side];
@@ -266,7 +260,7 @@ std::optional<Formula::SingleLoop> Formula::as_single_loop() const {
   const auto is_input = [&](int value) { return instructions_[value].kind == Instruction::Kind::input; };
   if (last.loop == nullptr || last.is_chain || !std::all_of(varying_.begin(), varying_.end() - 1, is_input))
     return std::nullopt;
-  SingleLoop single{last.loop};
+  SingleLoop single{last.loop, last.loop_past_caches};
   for (int i = 0; i < 3; ++i) {
     single.inputs[i] = static_cast<int>(instructions_[last.operands[last.operands[i] < 0 ? 0 : i]].immediate.bits());
   }
@@ -399,7 +393,10 @@ void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* ou
     } else if (instruction.kind == Kind::index) {
       const Ramp& ramp = ramps[instruction.immediate.bits()];
       const Index first = ramp.start + row * ramp.row_step + column * ramp.column_step;
-      write_ramp(ramp, first, rows, columns, reinterpret_cast<Index*>(last.data));
+      for (Index i = 0; i < rows; ++i) {
+        formula_.loops_->count(columns, reinterpret_cast<Index*>(last.data) + i * columns, first + i * ramp.row_step,
+                               ramp.column_step);
+      }
     } else {
       if (instruction.is_result && value == formula_.varying_.back()) {
         const std::size_t i = std::ranges::find(results, value) - results.begin();

@@ -34,6 +34,7 @@ class Formula {
   /// A formula that is one loop, from inputs straight to its only output.
   struct SingleLoop {
     BlockLoop loop = nullptr;
+    BlockLoop loop_past_caches = nullptr;
     std::array<int, 3> inputs{};
   };
   [[nodiscard]] std::optional<SingleLoop> as_single_loop() const;
@@ -62,6 +63,7 @@ class Formula {
     bool is_result = false;
     /// The loops for a first, and for a second, operand that is one element. They may be null.
     std::array<BlockLoop, 2> loop_to_one{};
+    BlockLoop loop_past_caches = nullptr;
     /// The operand, if any, that is not spread out whenever it is one element.
     int single_side = -1;
     /// Whether some user needs an element for each index.

@@ -69,18 +69,29 @@ void add_plain_loops(Loops& loops) {
 /// Roughly the nanoseconds for each f32 element of a vector loop.
 float vector_cost(ScalarOp op) {
   using enum ScalarOp;
-  if (op == pow || op == remainder || op == atan2) return 5;
+  if (op == pow || op == logaddexp) return 3;
+  if (op == remainder || op == fmod || op == floor_divide || op == atan2 || op == hypot) return 1;
   const bool is_series = arity(op) == 1 && detail::row_of(op).domain.below == detail::Domain::Below::made_float;
   return is_series || op == threefry || op == check_range ? 0.7F : 0.04F;
 }
 
+const Loops& plain_loops() {
+  static const Loops loops = [] {
+    Loops all;
+    for (const DType dtype : all_dtypes) visit_dtype(dtype, [&]<class T>(T) { add_plain_loops<T>(all); });
+    return all;
+  }();
+  return loops;
+}
+
 void fill(Loops& loops, Isa isa, bool keeps_order) {
   constexpr float plain_cost = 5;
+  loops = plain_loops();
   loops.isa = isa;
   loops.keeps_order = keeps_order;
-  for (const DType dtype : all_dtypes) visit_dtype(dtype, [&]<class T>(T) { add_plain_loops<T>(loops); });
-  const auto plain = loops.apply;
   DTENSOR_FOR_ISA(isa, add_elementwise_loops)(loops);
+  DTENSOR_FOR_ISA(isa, add_function_loops)(loops);
+  DTENSOR_FOR_ISA(isa, add_division_loops)(loops);
   DTENSOR_FOR_ISA(isa, add_chain_loops)(loops);
   DTENSOR_FOR_ISA(isa, add_copy_loops)(loops);
   DTENSOR_FOR_ISA(isa, add_row_loops)(loops);
@@ -96,7 +107,7 @@ void fill(Loops& loops, Isa isa, bool keeps_order) {
       if (loops.copy[dtype] == nullptr && size_of(other) == size_of(dtype)) loops.copy[dtype] = loops.copy[other];
     }
     for (const ScalarOp op : backend::all_scalar_ops) {
-      const float cost = loops.apply[op][dtype] == plain[op][dtype] ? plain_cost : vector_cost(op);
+      const float cost = loops.apply[op][dtype] == plain_loop_for(op, dtype) ? plain_cost : vector_cost(op);
       loops.cost[op][dtype] = is_complex(dtype) ? 4 * cost : cost;
     }
   }
@@ -113,6 +124,8 @@ void exponentiate_exactly(double* parts) {
   parts[0] = value.real();
   parts[1] = value.imag();
 }
+
+BlockLoop plain_loop_for(ScalarOp op, DType dtype) { return plain_loops().apply[op][dtype]; }
 
 const Loops& loops_for(Isa isa, bool keeps_order) {
   constexpr std::size_t isas = 3;

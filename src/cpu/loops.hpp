@@ -111,6 +111,10 @@ struct Loops {
   ByDType<SparseLoops> sparse;
   /// As `apply`, for a few ops: the loops whose first, and whose second, operand is one element for all.
   ByScalarOp<ByDType<BlockLoop>> apply_to_one[2];
+  /// Likewise, for results that are whole, aligned cache lines and are written past the caches.
+  ByScalarOp<ByDType<BlockLoop>> apply_past_caches;
+  /// Writes `size` numbers from `start` on.
+  void (*count)(Index size, Index* out, Index start, Index step) = nullptr;
   /// For f64 and f32.
   ByDType<ChainLoop> chain;
   /// Copies contiguous rows of at least 64 bytes past the caches. Its sizes and strides count bytes. It may be null.
@@ -118,6 +122,9 @@ struct Loops {
 };
 
 const Loops& loops_for(Isa isa, bool keeps_order = false);
+
+/// The loop that takes an element at a time, for a register type.
+BlockLoop plain_loop_for(backend::ScalarOp op, DType dtype);
 
 /// Throws Error for the first index outside its range. The kernels cannot, as they must not include Error's code.
 void check_each_index(Index count, const Index* indices, const Index* starts, const Index* stops);
@@ -130,6 +137,8 @@ void copy_tile(const Loops& loops, Index rows, Index columns, DType from_dtype, 
                const Tile& to);
 
 DTENSOR_DECLARE_PER_ISA(void add_elementwise_loops(Loops& loops))
+DTENSOR_DECLARE_PER_ISA(void add_function_loops(Loops& loops))
+DTENSOR_DECLARE_PER_ISA(void add_division_loops(Loops& loops))
 DTENSOR_DECLARE_PER_ISA(void add_chain_loops(Loops& loops))
 DTENSOR_DECLARE_PER_ISA(void add_copy_loops(Loops& loops))
 DTENSOR_DECLARE_PER_ISA(void add_row_loops(Loops& loops))

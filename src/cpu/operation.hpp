@@ -70,6 +70,7 @@ OperationPtr prepare(const backend::Reduce& kernel, const backend::Task& task, c
 OperationPtr prepare(const backend::MapReduce& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::JoinedMap& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::Scan& kernel, const backend::Task& task, const Loops& loops);
+OperationPtr prepare(const backend::RunningProduct& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::Gather& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::Scatter& kernel, const backend::Task& task, const Loops& loops);
 OperationPtr prepare(const backend::JoinedGather& kernel, const backend::Task& task, const Loops& loops);

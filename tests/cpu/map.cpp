@@ -1,3 +1,5 @@
+#include <bit>
+#include <dtensor/graph/views.hpp>
 #include <numeric>
 
 #include "harness.hpp"
@@ -89,7 +91,8 @@ double worst_error(dt::Cpu& cpu, ScalarOp op, double low, double high, bool expo
       if (!agrees(out[i], want)) return INFINITY;
       continue;
     }
-    const T size = std::abs(op == gelu || op == gelu_tanh ? in[i] : want);
+    T size = std::abs(op == gelu || op == gelu_tanh ? in[i] : want);
+    if (op == logaddexp) size = std::max(size, T{1});
     const T ulp = std::nextafter(size, std::numeric_limits<T>::infinity()) - size;
     worst = std::max(worst, static_cast<double>(std::abs(out[i] - exact) / ulp));
   }
@@ -141,9 +144,11 @@ TEST_CASE("every scalar op agrees with its definition in every dtype", "[map]") 
 }
 
 TEST_CASE("the vector functions stay within their stated error", "[map][accuracy]") {
-  const std::pair<ScalarOp, double> bounds[] = {{exp, 2},     {expm1, 3}, {log, 2},       {log1p, 3},
-                                                {sin, 3},     {cos, 3},   {tanh, 4},      {erf, 3},
-                                                {sigmoid, 4}, {gelu, 4},  {gelu_tanh, 4}, {atan, 4}};
+  const std::pair<ScalarOp, double> bounds[] = {
+      {exp, 2},   {expm1, 3},   {log, 2},  {log1p, 3},     {sin, 3},   {cos, 3},      {tanh, 4},
+      {erf, 3},   {sigmoid, 4}, {gelu, 4}, {gelu_tanh, 4}, {atan, 4},  {exp2, 2},     {log2, 3},
+      {log10, 3}, {tan, 4},     {asin, 4}, {acos, 4},      {sinh, 4},  {cosh, 4},     {asinh, 4},
+      {acosh, 4}, {atanh, 4},   {erfc, 8}, {atan2, 4},     {hypot, 2}, {logaddexp, 4}};
   for_each_isa([&](dt::Cpu& cpu) {
     for (const auto& [op, ulps] : bounds) {
       CAPTURE(op);
@@ -166,9 +171,60 @@ TEST_CASE("atan2 and pow stay within their stated error", "[map][accuracy]") {
   });
 }
 
+/// Checks that `op` gives the very numbers of its definition.
+template <class T>
+void check_exactly(dt::Cpu& cpu, ScalarOp op, const std::vector<T>& left, const std::vector<T>& right) {
+  constexpr DType dtype = dt::dtype_of<T>;
+  Arrays arrays(0);
+  const Shape shape{std::ssize(right), std::ssize(left)};
+  const View x = arrays.dense(dtype, shape);
+  const View y = arrays.dense(dtype, shape);
+  for_each_index(shape, [&](const Shape& at) {
+    arrays.set(x, at, left[at[1]]);
+    arrays.set(y, at, right[at[0]]);
+  });
+  CAPTURE(op, dtype);
+  const std::vector<View> inputs = arity(op) == 2 ? std::vector{x, y} : std::vector{x};
+  check_map(cpu, arrays, single(op, dtype, dtype), inputs, {arrays.dense(dtype, shape)});
+}
+
+TEST_CASE("quotients and remainders are exact, however large", "[map]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    const auto check = [&]<class T>(std::vector<T> values) {
+      for (const T value : std::vector(values)) values.push_back(static_cast<T>(-value));
+      for (const ScalarOp op : {floor_divide, remainder, fmod}) check_exactly(cpu, op, values, values);
+    };
+    check(std::vector<float>{0, 0.1F, 0.3F, 1, 2.5F, 3, 7, 2097151, 1e7F, 1e-40F, 3e38F, INFINITY, NAN});
+    check(std::vector<double>{0, 0.1, 0.3, 1, 2.5, 3, 7, 1e15, 1e17, 1e-310, 1.7e308, INFINITY, NAN});
+    check(std::vector<std::int32_t>{0, 1, 2, 3, 7, 1000, 46341, 2147483647, -2147483647});
+    constexpr Index large = Index{1} << 51;
+    check(std::vector<Index>{0, 1, 2, 3, 7, 1000003, large / 2 + 1, large - 1, large + 1, large * 4000 + 1});
+  });
+}
+
+TEST_CASE("powers and logarithms that are whole numbers come out exactly", "[map]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    const auto check = [&]<class T>(T, int most_tens) {
+      std::vector<T> wholes;
+      std::vector<T> twos;
+      std::vector<T> tens{1};
+      for (int i = -140; i < 128; ++i) twos.push_back(std::ldexp(T{1}, static_cast<int>(wholes.emplace_back(i))));
+      while (std::ssize(tens) <= most_tens) tens.push_back(tens.back() * 10);
+      check_exactly<T>(cpu, exp2, wholes, {0});
+      check_exactly<T>(cpu, log2, twos, {0});
+      check_exactly<T>(cpu, log10, tens, {0});
+      check_exactly<T>(cpu, hypot, {3, 0, -3, INFINITY, NAN}, {4, 0, -INFINITY});
+      check_exactly<T>(cpu, pow, {0, T{-0.0}, 1, 4, -4, 0.25, INFINITY, -INFINITY, NAN}, {2, 3, 1, -1, 0.5, -0.5, 0});
+    };
+    check(0.0F, 10);
+    check(0.0, 22);
+  });
+}
+
 TEST_CASE("functions keep the sign of zero", "[map]") {
   for_each_isa([](dt::Cpu& cpu) {
-    for (const ScalarOp op : {floor, ceil, trunc, round, atan, expm1, log1p, sqrt, sin, tanh, erf, sign}) {
+    for (const ScalarOp op :
+         {floor, ceil, trunc, round, atan, expm1, log1p, sqrt, sin, tanh, erf, sign, tan, asin, sinh, asinh, atanh}) {
       Arrays arrays(0);
       const View x = arrays.input(DType::f32, {}, [&] { return -0.0; });
       arrays.run(cpu, Map{single(op, DType::f32, DType::f32)}, {x}, {x});
@@ -217,19 +273,21 @@ TEST_CASE("fused formulas agree with their definition under any strides", "[map]
 }
 
 TEST_CASE("a result that is written past the caches is whole, wherever it starts and ends", "[map]") {
-  const Index count = (Index{1} << 21) + GENERATE(3, 1029);
+  const Index count = (Index{1} << 21) + 1029;
+  const Index misaligned = GENERATE(0, 1);
   std::vector<double> x(count);
   std::iota(x.begin(), x.end(), 0);
-  std::vector<double> sums(count + 2, -1);
+  std::vector<double> sums(count + 10, -1);
+  const auto first = static_cast<Index>(8 - std::bit_cast<std::uintptr_t>(sums.data()) / 8 % 8) + misaligned;
   dt::backend::Buffer buffers[] = {{.data = reinterpret_cast<std::byte*>(x.data()), .bytes = x.size() * 8},
                                    {.data = reinterpret_cast<std::byte*>(sums.data()), .bytes = sums.size() * 8}};
   const std::vector<dt::backend::Buffer*> both{buffers, buffers + 1};
   const View in{0, 0, 0, DType::f64, {count}, {1}, {0}};
-  const View out{0, 1, 8, DType::f64, {count}, {1}, {0}};
+  const View out{0, 1, 8 * first, DType::f64, {count}, {1}, {0}};
   dt::Cpu cpu;
   cpu.run(cpu.compile({{{"test", dt::backend::Move{}, {{0, {in, in}, {out}}}}}, 2}), {both, {}});
-  CHECK(std::ranges::equal(x, std::span(sums).subspan(1, count), [](double a, double b) { return 2 * a == b; }));
-  CHECK((sums.front() == -1 && sums.back() == -1));
+  CHECK(std::ranges::equal(x, std::span(sums).subspan(first, count), [](double a, double b) { return 2 * a == b; }));
+  CHECK((sums[first - 1] == -1 && sums[first + count] == -1));
 }
 
 TEST_CASE("either operand of arithmetic may be one number, or one for each long row", "[map]") {
@@ -313,6 +371,22 @@ TEST_CASE("a move copies between any dtypes and strides", "[move]") {
       const View to = arrays.output(seed < count * count ? dt::all_dtypes[seed / count] : from.dtype, shape);
       arrays.run(cpu, Move{}, {from}, {to});
       arrays.expect(to, arrays.values(from));
+    }
+  });
+}
+
+TEST_CASE("a move reads rows backwards, or every other element, and nothing past them", "[move]") {
+  for_each_isa([](dt::Cpu& cpu) {
+    for (const DType dtype : {DType::f32, DType::f64}) {
+      for (const Index columns : {4, 8, 16, 17, 47}) {
+        Arrays arrays(0);
+        const View all = arrays.dense(dtype, {2, 2 * columns - 1});
+        for_each_index(all.shape, [&](const Shape& at) { arrays.set(all, at, arrays.real(-1, 1)); });
+        View skipping = all;
+        std::tie(skipping.shape[1], skipping.strides[1]) = std::pair(columns, 2);
+        for (const View& from : {skipping, dt::detail::reversed(all, 1)})
+          check_map(cpu, arrays, {{{input, dtype, {}, 0}}, {0}}, {from}, {arrays.dense(dtype, from.shape)});
+      }
     }
   });
 }

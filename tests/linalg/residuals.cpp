@@ -20,7 +20,7 @@ class Ratios {
     check_cholesky(n);
     for (const char* op : {"solve", "solve_lower", "solve_upper", "solve_unit"}) check_solve(op, n, sides);
     check_inverse(n);
-    check_eigh(n);
+    check_eigh(operands_for(dice_, "eigh", {n, n}, dtype_, condition_)[0]);
     check_any_shape(n, n);
   }
 
@@ -33,6 +33,17 @@ class Ratios {
     const Dense residual = Dense(in[1]) - a * x;
     const double scale = a.norm() * x.norm() + Dense(in[1]).norm();
     CHECK((m > n ? ratio(a.adjoint() * residual, a.norm() * scale, m) : ratio(residual, scale, n)) < threshold);
+  }
+
+  void check_eigh(const Dense& a) {
+    const std::int64_t n = a.rows;
+    CAPTURE(n, dtype_, condition_);
+    const HostTensors pairs = run_("eigh", {spoiled(a, true)});
+    const Dense vectors = pairs[1];
+    const Dense hermitian = a.triangle(true) - (Dense(n, n) - (a.adjoint() - a.adjoint().triangle(true)));
+    CHECK(ratio(hermitian * vectors - vectors * Dense::diagonal(pairs[0]), std::max(a.norm(), 1.0), n) < threshold);
+    CHECK(orthogonality(vectors) < threshold);
+    CHECK(std::ranges::is_sorted(pairs[0].astype(DType::f64).values<double>()));
   }
 
   /// Those that exist at any rank.
@@ -117,17 +128,6 @@ class Ratios {
     CHECK(ratio(logarithm - wanted, condition_, n) < threshold);
   }
 
-  void check_eigh(std::int64_t n) {
-    const Dense a = operands_for(dice_, "eigh", {n, n}, dtype_, condition_)[0];
-    CAPTURE(n, dtype_, condition_);
-    const HostTensors pairs = run_("eigh", {spoiled(a, true)});
-    const Dense vectors = pairs[1];
-    const Dense hermitian = a.triangle(true) - (Dense(n, n) - (a.adjoint() - a.adjoint().triangle(true)));
-    CHECK(ratio(hermitian * vectors - vectors * Dense::diagonal(pairs[0]), std::max(a.norm(), 1.0), n) < threshold);
-    CHECK(orthogonality(vectors) < threshold);
-    CHECK(std::ranges::is_sorted(pairs[0].astype(DType::f64).values<double>()));
-  }
-
   Runner run_;
   DType dtype_;
   double condition_;
@@ -209,6 +209,30 @@ TEST_CASE("factors are orthonormal at any rank and any scale", "[linalg]") {
     CAPTURE(m, n, a(0, 0));
     ratios_on(cpu, "x=2,y=3", "x,y", DType::f64).check_factors(a.as(DType::f64));
     if (n < 20) ratios_on(bare, "x=1", "-,-", DType::f64).check_factors(a.as(DType::f64));
+  }
+}
+
+TEST_CASE("eigenvalues that repeat, cluster or span many scales have orthonormal vectors", "[linalg]") {
+  const dt::Runtime<dt::Cpu> cpu({.threads = 3});
+  const int n = GENERATE(33, 64, 65, 150);
+  const std::function<double(int, int)> entries[] = {
+      [](int /*i*/, int /*j*/) { return 0; },
+      [](int /*i*/, int /*j*/) { return 1; },
+      [](int i, int j) { return i == j ? i % 3 : 0; },
+      [](int i, int j) { return i == j + 1 ? 1 : 0; },
+      [=](int i, int j) { return i + j == n - 1 ? 1 : 0; },
+      [=](int i, int j) { return i == j       ? std::abs(i - n / 2)
+                                 : i == j + 1 ? 1
+                                              : 0; },  // Wilkinson's.
+      [](int i, int j) { return 1.0 / (i + j + 1); },
+      [](int i, int j) { return std::sin(i * j + 1) * std::pow(10, -(i + j)); },
+      [=](int i, int j) { return std::sin(i * j + 1) * std::pow(10, i + j - 2 * n); },
+      [](int i, int j) { return i / 20 == j / 20 ? std::cos(i * j) * 1e150 : 0; }};
+  for (const auto& entry : entries) {
+    CAPTURE(&entry - entries);
+    Dense a(n, n);
+    for (int i = 0; i < n * n; ++i) a(i / n, i % n) = entry(i / n, i % n);
+    ratios_on(cpu, "x=1", "-,-", DType::f64).check_eigh(a);
   }
 }
 

@@ -119,6 +119,8 @@ Cases reduction_cases() {
       REDUCTION(dt::norm(t[0], 1, {.ord = infinity})), REDUCTION(dt::argmax(t[0], 1)), REDUCTION(dt::argmin(t[0], 1)),
       {{{{1, 4, 3}, "(x,y),-,-"}}, OP(dt::mean(t[0], {1, 2}, {.keepdims = true})), "(x,y),-,-"},
       {{ends}, OP(dt::cumsum(t[0], 1)), "y,-,x"},
+      {{ends}, OP(dt::cumprod(t[0], 1)), "y,-,x"},
+      {{ends}, OP(dt::logcumsumexp(t[0], 1)), "y,-,x"},
       {{ends}, OP(dt::argsort(t[0], 1)), "y,-,x"},
   };
   // clang-format on

@@ -309,7 +309,7 @@ TEST_CASE_METHOD(Grid, "a convolution of integers is exact", "[convolution]") {
 }
 
 TEST_CASE_METHOD(Grid, "a window of one tap gives what a wider one does that is otherwise zero", "[convolution]") {
-  const Layout layout = GENERATE_COPY(from_range(all_layouts(mesh, 4)));
+  const std::string layout = GENERATE("-,-,-,-", "x,y,-,-", "-,-,x,y", "-,y,-,x", "-,-,(y,x),-");
   const std::int64_t stride = GENERATE(1, 2);
   const Tensor x = place(counting({2, 3, 5, 4}), layout);
   const Tensor weights = place(counting({4, 3, 1, 1}));

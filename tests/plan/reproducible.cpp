@@ -123,7 +123,8 @@ TEST_CASE("quantized and sparse products have the same bits for any layout and a
     const auto first_row = [](const Ordered& y) { return dt::to_host(dt::slice_axis(y, 0, 0, 1)); };
     return std::vector{first_row(dt::linear(some, dt::quantize(weights, dt::Quantization::q4_k))),
                        first_row(dt::linear(some, dt::quantize(weights, dt::Quantization::q8_0))),
-                       first_row(dt::transpose(dt::matmul(dt::to_sparse(dt::relu(weights)), dt::transpose(some))))};
+                       first_row(dt::transpose(dt::matmul(
+                           dt::SparseTensorWithLayout<dt::Cpu>::from_dense(dt::relu(weights)), dt::transpose(some))))};
   };
   const std::vector<dt::HostTensor> want = products("-,-", 9);
   for (const char* layout : {"-,-", "x,-", "-,x"}) {

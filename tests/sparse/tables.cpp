@@ -67,6 +67,21 @@ TEST_CASE("bags leave out the padding id, and an empty one gives zeros", "[embed
   }
 }
 
+TEST_CASE("far more ids than rows read what take does, and move no more than the table", "[embedding]") {
+  const Cpu cpu({.devices = 2});
+  std::vector<std::int64_t> drawn(41);
+  for (std::size_t i = 0; i < drawn.size(); ++i) drawn[i] = static_cast<std::int64_t>(i * i % 6) - 1;
+  const Tensor ids = dt::distribute(cpu, integers({41}, drawn), {pair_mesh, "x"});
+  const dt::HostTensor rows = counting({5, 20});
+  for (const dt::Layout& layout : all_layouts(pair_mesh, 2)) {
+    const Tensor table = dt::distribute(cpu, rows, layout);
+    Tensor found;
+    CHECK(cost_of(cpu, [&] { found = dt::embedding(table, ids, {.padding_id = -1}); }).bytes_moved <=
+          std::ssize(rows.bytes()));
+    CHECK(dt::to_host(found) == dt::to_host(dt::where(dt::expand_dims(ids, 1) < 0, 0, dt::take(table, ids, 0))));
+  }
+}
+
 TEST_CASE("each rule updates the rows that were looked up, and no others", "[embedding]") {
   constexpr int rows = 11;
   constexpr int width = 3;

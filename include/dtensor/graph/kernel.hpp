@@ -209,6 +209,9 @@ struct Fourier {
   double scale = 1;
 };
 
+/// As Scan, for products.
+struct RunningProduct {};
+
 /// The first output of Sort alone, with k = n.
 struct SortValues {
   bool descending = false;
@@ -232,10 +235,11 @@ struct SparseContract {
 };
 
 /// Later releases add optional kernels, so leave a default branch when visiting one.
-using Kernel = std::variant<Move, Map, Reduce, Scan, Contract, Gather, Scatter, Sort, ArgReduce, Softmax, Normalize,
-                            NormalizeGradient, Attention, AttentionGradient, Convolution, HostCall, SparseContract,
-                            GeneralAttention, GeneralAttentionGradient, MapReduce, JoinedMap, JoinedGather, ScatterAdd,
-                            Dequantize, QuantizedLinear, Factorize, TriangularSolve, Fourier, SortValues>;
+using Kernel =
+    std::variant<Move, Map, Reduce, Scan, Contract, Gather, Scatter, Sort, ArgReduce, Softmax, Normalize,
+                 NormalizeGradient, Attention, AttentionGradient, Convolution, HostCall, SparseContract,
+                 GeneralAttention, GeneralAttentionGradient, MapReduce, JoinedMap, JoinedGather, ScatterAdd, Dequantize,
+                 QuantizedLinear, Factorize, TriangularSolve, Fourier, SortValues, RunningProduct>;
 
 /// Whether a backend may decline `kernel`.
 bool is_optional(const Kernel& kernel);

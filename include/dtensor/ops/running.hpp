@@ -1,7 +1,7 @@
 // Running results of any associative function, in a number of steps that is the logarithm of the length.
 #pragma once
-#include <dtensor/ops/elementwise.hpp>
 #include <dtensor/ops/shape.hpp>
+#include <dtensor/primitives/reduce.hpp>
 
 namespace dtensor {
 
@@ -19,20 +19,14 @@ TensorWithLayout<B> associative_scan(const Combine& combine, TensorWithLayout<B>
 
 /// Inclusive running products, in the dtype that `prod` gives.
 template <Backend B>
-TensorWithLayout<B> cumprod(const TensorWithLayout<B>& x, int axis) {
-  using Tensor = TensorWithLayout<B>;
-  const auto times = [](const Tensor& a, const Tensor& b) { return a * b; };
-  const DType dtype = detail::total_dtype(x.dtype());
-  return astype(associative_scan(times, astype(x, detail::widened(dtype)), axis), dtype);
+TensorWithLayout<B> cumprod(const TensorWithLayout<B>& x, int axis, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"cumprod", site}, detail::build::cumprod, x, axis);
 }
 
 /// log(cumsum(exp(x))), without overflow. Integers give f32.
 template <Backend B>
-TensorWithLayout<B> logcumsumexp(const TensorWithLayout<B>& x, int axis) {
-  using Tensor = TensorWithLayout<B>;
-  const DType dtype = is_inexact(x.dtype()) ? x.dtype() : DType::f32;
-  const auto plus = [](const Tensor& a, const Tensor& b) { return logaddexp(a, b); };
-  return astype(associative_scan(plus, astype(x, detail::widened(dtype)), axis), dtype);
+TensorWithLayout<B> logcumsumexp(const TensorWithLayout<B>& x, int axis, detail::Site site = {}) {
+  return detail::apply<TensorWithLayout<B>>({"logcumsumexp", site}, detail::build::logcumsumexp, x, axis);
 }
 
 }  // namespace dtensor

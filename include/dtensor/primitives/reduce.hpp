@@ -26,6 +26,8 @@ Value argmax(Value x, std::optional<int> axis, bool keepdims = false);
 Value argmin(Value x, std::optional<int> axis, bool keepdims = false);
 
 Value cumsum(Value x, int axis);
+Value cumprod(Value x, int axis);
+Value logcumsumexp(Value x, int axis);
 
 /// Sums `x` over the dimensions along which `shape` broadcasts to it: the gradient of broadcasting.
 Value sum_to_shape(Value x, const Shape& shape);

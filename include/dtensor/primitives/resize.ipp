@@ -109,8 +109,10 @@ DTENSOR_INLINE Value resize(Value x, const Shape& shape, Interpolation interpola
   if (interpolation != Interpolation::nearest) x = to_inexact(x);
   checked_bytes(shape, x.dtype());
   Value y = widen(x);
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (shape[axis] == x.shape()[axis]) continue;
+  // An inner axis is read element by element, so its turn comes when the tensor is smallest.
+  for (int turn = 0; turn < 2 * x.rank(); ++turn) {
+    const int axis = std::min(turn, 2 * x.rank() - 1 - turn);
+    if (turn < x.rank() ? shape[axis] >= x.shape()[axis] : shape[axis] <= x.shape()[axis]) continue;
     const auto from = static_cast<double>(x.shape()[axis] - (align_corners ? 1 : 0));
     const auto to = static_cast<double>(std::max<std::int64_t>(shape[axis] - (align_corners ? 1 : 0), 1));
     const double centre = align_corners ? 0 : 0.5;

@@ -1,9 +1,10 @@
-// Running sums. Over a split axis, devices exchange one total each.
+// Running results. Over a split axis, devices exchange one total each for a sum, and else shift their shards.
 #pragma once
 #include <dtensor/graph/graph.hpp>
 #include <dtensor/graph/views.hpp>
 #include <dtensor/primitives/elementwise.hpp>
 #include <dtensor/primitives/reduce.hpp>
+#include <dtensor/primitives/rows.hpp>
 #include <dtensor/primitives/shape.hpp>
 
 namespace dtensor::detail {
@@ -73,6 +74,60 @@ struct Scan final : Composite {
   bool backwards;
   bool decomposes;
 };
+
+/// As `associative_scan`, as one op.
+inline Value joined_by_doubling(Value x, int axis, Value (*combine)(Value, Value)) {
+  const std::int64_t count = x.shape()[axis];
+  for (std::int64_t step = 1; step < count; step *= 2) {
+    const Value joined = combine(build::slice_axis(x, axis, 0, count - step), build::slice_axis(x, axis, step, count));
+    x = build::concat(std::array{build::slice_axis(x, axis, 0, step), joined}, axis);
+  }
+  return x;
+}
+
+struct RunningProduct final : Composite {
+  explicit RunningProduct(int dim) : axis(dim) {}
+
+  [[nodiscard]] std::string_view name() const override { return "running_product"; }
+  void hash(Hasher& hasher) const override { hasher.add(axis); }
+  [[nodiscard]] Values batch(const Batching& call) const override {
+    return emit_all(RunningProduct(axis + 1), call.operands);
+  }
+  [[nodiscard]] ValueTypes infer(ValueSpan operands) const override {
+    return {{operands[0].dtype(), operands[0].shape()}};
+  }
+  void shard(ShardingRule& rule) const override { keep_rows_whole(rule, axis, 1); }
+  [[nodiscard]] std::vector<ShardingRule> other_ways(const ShardingRule& blank) const override {
+    return split_anywhere(blank);
+  }
+  [[nodiscard]] std::optional<backend::Kernel> kernel(const Call& /*call*/) const override {
+    return backend::RunningProduct{};
+  }
+  void arrange(backend::Task shards, std::vector<backend::Task>& tasks) const override {
+    tasks.push_back(with_axis_last(std::move(shards), axis));
+  }
+  [[nodiscard]] Values decompose(ValueSpan operands, std::span<const Tiling> /*tilings*/) const override {
+    return {joined_by_doubling(operands[0], axis, [](Value a, Value b) { return a * b; })};
+  }
+  [[nodiscard]] Values vjp(const Call& call, const Backward& backward) const override {
+    return vjp_of_decomposition(*this, call, backward);
+  }
+
+  int axis;
+};
+
+DTENSOR_INLINE Value build::cumprod(Value x, int axis) {
+  const DType dtype = total_dtype(x.dtype());
+  const Value wide = astype(x, widened(dtype));
+  axis = resolve_axis(axis, x.rank());
+  return astype(x.shape()[axis] > 1 ? emit(RunningProduct(axis), {wide}) : wide, dtype);
+}
+
+DTENSOR_INLINE Value build::logcumsumexp(Value x, int axis) {
+  const DType dtype = floating(x.dtype());
+  const auto plus = [](Value a, Value b) { return logaddexp(a, b); };
+  return astype(joined_by_doubling(astype(x, widened(dtype)), resolve_axis(axis, x.rank()), plus), dtype);
+}
 
 DTENSOR_INLINE Value build::cumsum(Value x, int axis) {
   const DType dtype = total_dtype(x.dtype());

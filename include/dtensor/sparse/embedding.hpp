@@ -35,9 +35,9 @@ Value replace_rows(Value table, Value rows);
 
 }  // namespace detail::build
 
-/// The rows of `table` [rows, width] at integer `ids`: [ids' shape..., width]. The table never moves, however it is
-/// split; only ids and the rows that they name do. Its gradient under `grad` is dense; see `embedding_gradient`.
-/// Throws Error for an id that is out of range and not the padding id.
+/// The rows of `table` [rows, width] at integer `ids`: [ids' shape..., width]. However the table is split, only
+/// ids and the rows that they name move, unless all its rows are fewer. Its gradient under `grad` is dense; see
+/// `embedding_gradient`. Throws Error for an id that is out of range and not the padding id.
 template <Backend B>
 TensorWithLayout<B> embedding(const TensorWithLayout<B>& table, const TensorWithLayout<B>& ids,
                               const LookupOptions& options = {}, detail::Site site = {}) {

@@ -111,7 +111,8 @@ Multiplier::Multiplier(const Loops& loops) : Multiplier(loops, DTENSOR_FOR_ISA(l
 
 void Multiplier::copy(const Matrix& from, const Matrix& to) const {
   if (to.rows == 0 || to.columns == 0) return;
-  if (has_wide_rows(to) && detail::widened(from.dtype) == to.dtype) return routines_.widen(from, to);
+  const bool skips = from.dtype == to.dtype && from.column_stride == 2 && from.row_stride != 1;
+  if (has_wide_rows(to) && detail::widened(from.dtype) == to.dtype && !skips) return routines_.widen(from, to);
   copy_tile(loops_, to.rows, to.columns, from.dtype, from.tile(), to.dtype, to.tile());
 }
 

@@ -88,6 +88,11 @@ struct WinogradSteps {
   bool (*transform_sums)(const Matrix& sums, float* rows);
 };
 
+struct Rotation {
+  double cosine;
+  double sine;
+};
+
 struct Routines {
   Index vector_bytes;
   Index panel_bytes;
@@ -115,6 +120,9 @@ struct Routines {
   /// Likewise for a `b` with contiguous rows, where each result is one chain through the depth, as in
   /// `multiply_panels`.
   void (*multiply_in_order)(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
+
+  /// Turns the row `last` of an f64 panel against the row before it, then that against the one before, and so on.
+  void (*rotate)(double* last, const Rotation* rotations, Index count);
 
   WinogradSteps winograd;
   SoftmaxSteps<float> softmax_f32;

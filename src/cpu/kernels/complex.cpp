@@ -1,6 +1,6 @@
 // The commonest ops on complex numbers, which are taken apart into a vector for each part.
+#include "cpu/kernels/rare_math.hpp"
 #include "cpu/kernels/transpose.hpp"
-#include "cpu/kernels/vector_math.hpp"
 #include "cpu/loops.hpp"
 
 namespace dtensor::cpu::DTENSOR_ISA {
@@ -173,7 +173,7 @@ void add_loops(Loops& loops, DType dtype) {
   add(ScalarOp::conj, [](Z z) { return Z{z.real, -z.imag}; });
   add(ScalarOp::abs, [](Z z) { return magnitude(z); });
   add(ScalarOp::exp, [](Z z) { return exponential(z); });
-  if constexpr (sizeof(T) == 4) add(ScalarOp::angle, [](Z z) { return atan2(z.imag, z.real); });
+  add(ScalarOp::angle, [](Z z) { return atan2(z.imag, z.real); });
   loops.apply[ScalarOp::complex][dtype_of<T>] = of_reals([](V x, V y) { return Z{x, y}; });
   loops.convert[dtype_of<T>][dtype] = of_reals([](V x) { return Z{x, V{}}; });
   loops.convert[dtype][dtype_of<T>] = loops.apply[ScalarOp::real][dtype];

@@ -60,13 +60,34 @@ void copy_rows(Index rows, Index columns, const Array<T> from, const Array<T> to
 #pragma GCC unroll 4
       for (Index c = 0; c < last; c += width) store(target + c, value);
       store(target + last, value);
-    } else if (columns >= library_wins) {
+    } else if (columns >= library_wins &&
+               (bits_as<std::uintptr_t>(target) - bits_as<std::uintptr_t>(source)) % 64 == 0) {
+      // Between other alignments, its string instruction is ten times as slow on Zen 3.
       __builtin_memmove(target, source, columns * sizeof(T));
     } else {
       // Taking the last vector first keeps the compiler from calling the library after all.
       const V end = load<V>(source + last);
       for (Index c = 0; c < last; c += width) store(target + c, load<V>(source + c));
       store(target + last, end);
+    }
+  }
+}
+
+/// From rows that run backwards, or that skip every other element. They have more elements than a vector.
+template <class T, int step>
+void copy_stepping(Index rows, Index columns, const Array<T> from, const Array<T> to) {
+  using V = Vector<T>;
+  const auto read = [&]<int... i>(const T* at, std::integer_sequence<int, i...>) DTENSOR_BODY {
+    constexpr int last = lanes<T> - 1;
+    if constexpr (step < 0) return __builtin_shufflevector(load<V>(at - last), V{}, (last - i)...);
+    // The vectors overlap by one, so that nothing past the last element is read.
+    if constexpr (step > 0)
+      return __builtin_shufflevector(load<V>(at), load<V>(at + last), (2 * i + (2 * i > last))...);
+  };
+  for (Index r = 0; r < rows; ++r) {
+    for (Index c = 0; c < columns; c += lanes<T>) {
+      const Index column = c + lanes<T> <= columns ? c : columns - lanes<T>;
+      store(to.at(r, column), read(from.at(r, 0) + step * column, std::make_integer_sequence<int, lanes<T>>{}));
     }
   }
 }
@@ -107,6 +128,10 @@ void copy_loop(Index rows, Index columns, const Tile& from, const Tile& to) {
   if (to.column_stride == 1 && columns >= side) {
     if (from.column_stride == 0 || from.column_stride == 1) {
       return (columns >= lanes<T> ? copy_rows<T, lanes<T>> : copy_rows<T, side>)(rows, columns, source, target);
+    }
+    if constexpr (sizeof(T) >= 4) {
+      if (columns >= lanes<T> && (from.column_stride == -1 || from.column_stride == 2))
+        return (from.column_stride < 0 ? copy_stepping<T, -1> : copy_stepping<T, 2>)(rows, columns, source, target);
     }
     if (from.row_stride == 1 && rows >= side) {
       const bool is_large = rows >= widest_square<T> && columns >= widest_square<T>;
@@ -164,6 +189,10 @@ DTENSOR_SIMD auto converted(V value) {
     return resized<To>(value);
   } else {
     using Wide = std::conditional_t<sizeof(To) == 8, std::int64_t, std::int32_t>;
+    if constexpr (sizeof(To) == 8 && vector_bytes < 64) {
+      const Vector<double> wide = lanes_as<double>(value);
+      if (!any_lane(~(abs(wide) < 0x1p51))) return small_integers(with_sign_of(floor(abs(wide)), wide));
+    }
     using Result = Vector<Wide, lanes_of<V>>;
     constexpr Wide highest = std::numeric_limits<Wide>::max();
     constexpr auto limit = -static_cast<From>(-highest - 1);

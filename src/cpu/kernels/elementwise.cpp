@@ -1,61 +1,10 @@
-// The scalar ops that have a vector form.
+// The scalar ops that take a few vector instructions.
+#include "cpu/kernels/elementwise.hpp"
+
 #include "cpu/kernels/vector_math.hpp"
-#include "cpu/loops.hpp"
 
 namespace dtensor::cpu::DTENSOR_ISA {
 namespace {
-
-using backend::ScalarOp;
-using Doubles = Vector<double>;
-
-/// `Op` takes one to three vectors of `T`, except that the first is of `First`.
-template <class Op, int arity, class T, class First = T, int width = lanes<T>>
-[[gnu::flatten]] void block_loop(Index size, void* out, const void* a, const void* b, const void* c) {
-  for_each_vector<width>(size, [&](Index i, Index count) DTENSOR_BODY {
-    const auto operand = [&](const void* data)
-                             DTENSOR_BODY { return load<Vector<T, width>>(static_cast<const T*>(data) + i, count); };
-    const auto put = [&]<class V>(V value) DTENSOR_BODY { store(static_cast<LaneOf<V>*>(out) + i, value, count); };
-    const auto first = load<Vector<First, width>>(static_cast<const First*>(a) + i, count);
-    if constexpr (arity == 1) put(Op{}(first));
-    if constexpr (arity == 2) put(Op{}(first, operand(b)));
-    if constexpr (arity == 3) put(Op{}(first, operand(b), operand(c)));
-  });
-}
-
-/// For an `Op` of a few instructions. Operand number `single`, if there is such a one, is one element for all.
-template <class Op, class T, int single>
-[[gnu::flatten]] void quick_loop(Index size, void* out, const void* a, const void* b, const void* /*c*/) {
-  using V = Vector<T>;
-  const V one = single < 0 ? V{} : splat<V>(*static_cast<const T*>(single == 0 ? a : b));
-  for_each_vector<lanes<T>, 4>(size, [&](Index i, Index count) DTENSOR_BODY {
-    const auto operand = [&](int number, const void* data) DTENSOR_BODY {
-      return number == single ? one : load<V>(static_cast<const T*>(data) + i, count);
-    };
-    store(static_cast<T*>(out) + i, Op{}(operand(0, a), operand(1, b)), count);
-  });
-}
-
-/// Adds loops on `T` to the table for `dtype`.
-template <class T>
-struct Entries {
-  template <class Op>
-  void add(ScalarOp op, Op /*function*/) const {
-    loops.apply[op][dtype] = block_loop<Op, (std::is_invocable_v<Op, Vector<T>> ? 1 : 2), T>;
-  }
-  /// For the commonest ops of two operands, which floats have in more forms.
-  template <class Op>
-  void add_quick(ScalarOp op, [[maybe_unused]] Op function) const {
-    if constexpr (std::is_floating_point_v<T>) {
-      loops.apply[op][dtype] = quick_loop<Op, T, -1>;
-      loops.apply_to_one[0][op][dtype] = quick_loop<Op, T, 0>;
-      loops.apply_to_one[1][op][dtype] = quick_loop<Op, T, 1>;
-    } else {
-      add(op, function);
-    }
-  }
-  Loops& loops;
-  DType dtype;
-};
 
 template <class Mask>
 DTENSOR_SIMD auto truth(Mask mask) {
@@ -78,14 +27,14 @@ void add_ordering(Entries<T> table) {
   table.add(ScalarOp::sign, [](V x) { return x > 0 ? splat<V>(1) : (x < 0 ? splat<V>(-1) : x); });
   table.add_quick(ScalarOp::maximum, [](V x, V y) { return maximum(x, y); });
   table.add_quick(ScalarOp::minimum, [](V x, V y) { return minimum(x, y); });
-  table.add(ScalarOp::equal, [](V x, V y) { return truth(x == y); });
-  table.add(ScalarOp::not_equal, [](V x, V y) { return truth(x != y); });
-  table.add(ScalarOp::less, [](V x, V y) { return truth(x < y); });
-  table.add(ScalarOp::less_equal, [](V x, V y) { return truth(x <= y); });
+  table.add_quick(ScalarOp::equal, [](V x, V y) { return truth(x == y); });
+  table.add_quick(ScalarOp::not_equal, [](V x, V y) { return truth(x != y); });
+  table.add_quick(ScalarOp::less, [](V x, V y) { return truth(x < y); });
+  table.add_quick(ScalarOp::less_equal, [](V x, V y) { return truth(x <= y); });
   const auto select = [](Vector<std::int32_t, lanes<T>> condition, V x, V y) {
     return lanes_as<LaneOf<BitsOf<V>>>(condition) != 0 ? x : y;
   };
-  table.loops.apply[ScalarOp::select][table.dtype] = block_loop<decltype(select), 3, T, std::int32_t>;
+  table.loops.apply[ScalarOp::select][table.dtype] = block_loop<decltype(select), 3, T, std::int32_t, lanes<T>, 4>;
 }
 
 template <class T>
@@ -118,67 +67,7 @@ void add_floats(Entries<T> table) {
   table.add(ScalarOp::trunc, [](V x) { return with_sign_of(floor(abs(x)), x); });
   table.add(ScalarOp::copysign, [](V x, V y) { return with_sign_of(x, y); });
   table.add(ScalarOp::round, [](V x) { return round(x); });
-  table.add(ScalarOp::exp, [](V x) { return exp(x); });
-  table.add(ScalarOp::expm1, [](V x) { return expm1(x); });
-  table.add(ScalarOp::log, [](V x) { return log(x); });
-  table.add(ScalarOp::log1p, [](V x) { return log1p(x); });
-  table.add(ScalarOp::sqrt, [](V x) { return sqrt(x); });
-  table.add(ScalarOp::tanh, [](V x) { return tanh(x); });
-  table.add(ScalarOp::erf, [](V x) { return erf(x); });
-  table.add(ScalarOp::gelu, [](V x) { return gelu(x); });
-  table.add(ScalarOp::sigmoid, [](V x) { return sigmoid(x); });
-  table.add(ScalarOp::gelu_tanh, [](V x) { return gelu_tanh(x); });
-  table.add(ScalarOp::gelu_tanh_slope, [](V x) { return gelu_tanh_slope(x); });
   table.add_quick(ScalarOp::divide, [](V x, V y) { return x / y; });
-}
-
-template <int terms, unsigned quarters>
-struct Sine {
-  Doubles operator()(Doubles x) const {
-    return mend(turned_sine<terms>(x, quarters), abs(x) > 1e6,
-                [&](int i) { return quarters == 0 ? __builtin_sin(x[i]) : __builtin_cos(x[i]); });
-  }
-};
-
-/// Squares are exact and quick. Other powers come from exp and log if the result is to be rounded to float.
-template <bool to_float>
-struct Power {
-  Doubles operator()(Doubles x, Doubles y) const {
-    const auto exact = [&](int i) { return __builtin_pow(x[i], y[i]); };
-    if (!to_float || !any_lane(y != 2)) return mend(x * x, y != 2, exact);
-    const Doubles exponent = y * log(abs(x));
-    const Doubles size = exp(exponent);
-    const Doubles value = round(y / 2) * 2 != y ? with_sign_of(size, x) : size;
-    const auto hard = (exponent != exponent) | ((bits_as<BitsOf<Doubles>>(x) < 0) & (round(y) != y));
-    return mend(y == 2 ? x * x : value, hard, exact);
-  }
-};
-
-/// For floats, whose products with a quotient below 2^24 are exact in double.
-struct Remainder {
-  Doubles operator()(Doubles x, Doubles y) const {
-    const Doubles quotient = floor(x / y);
-    const auto exact = [&](int i) {
-      const double rest = __builtin_fmod(x[i], y[i]);
-      return rest != 0 && (rest < 0) != (y[i] < 0) ? rest + y[i] : rest;
-    };
-    return with_sign_of(mend(x - quotient * y, (abs(quotient) > 0x1p24) | (abs(y) == __builtin_inf()), exact), y);
-  }
-};
-
-/// A loop on floats that computes in doubles.
-template <class Op>
-[[gnu::flatten]] void widened_loop(Index size, void* out, const void* a, const void* b, const void* /*c*/) {
-  for_each_vector<lanes<double>>(size, [&](Index i, Index count) DTENSOR_BODY {
-    const auto operand = [&](const void* data) DTENSOR_BODY {
-      return lanes_as<double>(load<Vector<float, lanes<double>>>(static_cast<const float*>(data) + i, count));
-    };
-    if constexpr (std::is_invocable_v<Op, Doubles>) {
-      store(static_cast<float*>(out) + i, lanes_as<float>(Op{}(operand(a))), count);
-    } else {
-      store(static_cast<float*>(out) + i, lanes_as<float>(Op{}(operand(a), operand(b))), count);
-    }
-  });
 }
 
 /// A loop on 16-bit floats that computes in floats.
@@ -210,6 +99,16 @@ void check_range_loop(Index size, void* out, const void* a, const void* b, const
     const auto outside = (index < load<V>(starts + i, count)) | (index >= load<V>(stops + i, count));
     if (any_lane(outside & first_lanes<V>(count))) check_each_index(count, indices + i, starts + i, stops + i);
     store(static_cast<Index*>(out) + i, index, count);
+  });
+}
+
+void count_loop(Index size, Index* out, Index start, Index step) {
+  using V = Vector<std::uint64_t>;
+  const auto stride = static_cast<std::uint64_t>(step);
+  V values = lane_numbers<V>() * stride + static_cast<std::uint64_t>(start);
+  for_each_vector<lanes<Index>, 4>(size, [&](Index i, Index count) DTENSOR_BODY {
+    store(out + i, values, count);
+    values += stride * lanes<Index>;
   });
 }
 
@@ -278,20 +177,9 @@ void add_elementwise_loops(Loops& loops) {
   add_halves<from_f16, to_f16>(loops, DType::f16);
   add_halves<from_bf16, to_bf16>(loops, DType::bf16);
 
-  const Entries<double> doubles{loops, DType::f64};
-  add_floats(doubles);
-  doubles.add(ScalarOp::pow, Power<false>{});
-  doubles.add(ScalarOp::sin, Sine<8, 0>{});
-  doubles.add(ScalarOp::cos, Sine<8, 1>{});
-
-  const Entries<float> floats{loops, DType::f32};
-  add_floats(floats);
-  floats.add(ScalarOp::atan, [](Floats x) { return atan2(x, splat<Floats>(1)); });
-  floats.add(ScalarOp::atan2, [](Floats y, Floats x) { return atan2(y, x); });
-  loops.apply[ScalarOp::sin][DType::f32] = widened_loop<Sine<5, 0>>;
-  loops.apply[ScalarOp::cos][DType::f32] = widened_loop<Sine<5, 1>>;
-  loops.apply[ScalarOp::pow][DType::f32] = widened_loop<Power<true>>;
-  loops.apply[ScalarOp::remainder][DType::f32] = widened_loop<Remainder>;
+  add_floats(Entries<double>{loops, DType::f64});
+  add_floats(Entries<float>{loops, DType::f32});
+  loops.count = count_loop;
 }
 
 }  // namespace dtensor::cpu::DTENSOR_ISA

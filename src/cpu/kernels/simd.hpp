@@ -153,6 +153,12 @@ DTENSOR_SIMD void for_each_vector(std::int64_t size, const Body& body) {
 /// Put this after the parameters of such a body, so that its whole vectors need no test.
 #define DTENSOR_BODY __attribute__((always_inline))
 
+#if defined(__AVX2__) || defined(__aarch64__)
+inline constexpr bool fuses_products = true;
+#else
+inline constexpr bool fuses_products = false;
+#endif
+
 /// a * b + c for whole vectors of floats, rounded once where the instruction set can.
 template <class V>
 DTENSOR_SIMD V multiply_add(V a, V b, V c) {

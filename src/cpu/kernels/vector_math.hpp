@@ -80,6 +80,23 @@ DTENSOR_SIMD V sqrt(V x) {
 #endif
 }
 
+// Without AVX-512, no instruction converts between doubles and i64. For whole numbers below 2^51, an addition does.
+
+template <class Integers>
+DTENSOR_SIMD Integers is_small(Integers x) {
+  return (x < std::int64_t{1} << 51) & (x > -(std::int64_t{1} << 51));
+}
+template <class Integers, class V = Vector<double>>
+DTENSOR_SIMD V small_doubles(Integers x) {
+  constexpr double rounder = FloatTraits<V>::rounder;
+  return bits_as<V>(bits_as<UnsignedOf<V>>(x) + bits_as<std::uint64_t>(rounder)) - rounder;
+}
+template <class V>
+DTENSOR_SIMD BitsOf<V> small_integers(V x) {
+  constexpr auto rounder = FloatTraits<V>::rounder;
+  return bits_as<BitsOf<V>>(bits_as<UnsignedOf<V>>(x + rounder) - bits_as<UnsignedOf<V>>(splat<V>(rounder)));
+}
+
 /// The first `terms` terms of a power series in `x`. The even and the odd ones make two chains, for half the latency.
 template <int terms, class V>
 DTENSOR_SIMD V polynomial(V x, const double* coefficients) {
@@ -111,29 +128,38 @@ DTENSOR_SIMD V scaled(V x, BitsOf<V> n) {
 #endif
 }
 
-/// Writes exp(x) as 2^n (1 + result).
 template <class V>
-DTENSOR_SIMD V split_exp(V x, BitsOf<V>& n) {
-  using F = FloatTraits<V>;
+inline constexpr int exp_terms = FloatTraits<V>::single ? 6 : 12;
+
+/// expm1 for |x| <= log(2) / 2.
+template <int terms = 0, class V>
+DTENSOR_SIMD V tiny_expm1(V x) {
   constexpr double series[] = {1. / 2,     1. / 6,      1. / 24,      1. / 120,      1. / 720,       1. / 5040,
                                1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+  return multiply_add(polynomial<(terms > 0 ? terms : exp_terms<V>)>(x, series), x * x, x);
+}
+
+/// Writes exp(x) as 2^n (1 + result).
+template <int terms = 0, class V>
+DTENSOR_SIMD V split_exp(V x, BitsOf<V>& n) {
+  using F = FloatTraits<V>;
   const V shifted = multiply_add(x, splat<V>(1.4426950408889634), splat<V>(F::rounder));
   const V whole = shifted - F::rounder;
   n = bits_as<BitsOf<V>>(bits_as<UnsignedOf<V>>(shifted) - bits_as<UnsignedOf<V>>(splat<V>(F::rounder)));
-  const V rest = multiply_add(whole, splat<V>(-F::log2_low), multiply_add(whole, splat<V>(-F::log2_high), x));
-  return multiply_add(polynomial<(F::single ? 6 : 12)>(rest, series), rest * rest, rest);
+  return tiny_expm1<terms>(
+      multiply_add(whole, splat<V>(-F::log2_low), multiply_add(whole, splat<V>(-F::log2_high), x)));
 }
 
-/// Within 2 ulp.
-template <class V>
+/// exp(x) times 2^`doublings`, within 2 ulp unless it is given fewer `terms`.
+template <int doublings = 0, int terms = 0, class V>
 DTENSOR_SIMD V exp(V x) {
   constexpr bool single = FloatTraits<V>::single;
   // Masked scores are common, and some processors are slow to underflow, so they skip it.
   const auto vanishes = x < splat<V>(single ? -104 : -746);
-  const V highest = splat<V>(single ? 89 : 710);
+  const V highest = splat<V>(single ? 90 : 711);
   BitsOf<V> n;
-  const V fraction = split_exp(vanishes ? V{} : smaller_or(highest, x), n) + 1;
-  return vanishes ? V{} : scaled(fraction, n);
+  const V fraction = split_exp<terms>(vanishes ? V{} : smaller_or(highest, x), n) + 1;
+  return vanishes ? V{} : scaled(fraction, n + doublings);
 }
 
 /// For floats, exp(x) in half the steps, for an x of at most 89. What would be subnormal may be zero, and an error of
@@ -183,9 +209,9 @@ DTENSOR_SIMD V sigmoid(V x) {
   return (x < 0 ? small : splat<V>(1)) / (small + 1);
 }
 
-/// Within 2 ulp.
-template <class V>
-DTENSOR_SIMD V log(V x) {
+/// Writes the logarithm of a positive, finite x as `exponent` log(2) + result.
+template <int terms = 0, class V>
+DTENSOR_SIMD V split_log(V x, V& exponent) {
   using F = FloatTraits<V>;
   using Bits = UnsignedOf<V>;
   constexpr double series[] = {2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
@@ -195,14 +221,29 @@ DTENSOR_SIMD V log(V x) {
   const Bits one = bits_as<Bits>(splat<V>(1));
   const Bits biased = (bits + one - bits_as<Bits>(splat<V>(0.7071067811865476))) >> F::fraction_bits;
   const V f = bits_as<V>(bits + one - (biased << F::fraction_bits)) - 1;
-  V exponent = bits_as<V>(biased + bits_as<Bits>(splat<V>(F::whole))) - (F::whole + F::bias);
+  exponent = bits_as<V>(biased + bits_as<Bits>(splat<V>(F::whole))) - (F::whole + F::bias);
   exponent = subnormal ? exponent - F::fraction_bits : exponent;
   // log(1 + f) = 2 atanh(s).
   const V s = f / (f + 2);
-  const V tail = polynomial<(F::single ? 4 : 10)>(s * s, series) * (s * s);
-  const V small = multiply_add(s, tail - f, exponent * F::log2_low) + f;
-  const V result = x < F::infinity ? multiply_add(exponent, splat<V>(F::log2_high), small) : x;
-  return x <= 0 ? (x == 0 ? splat<V>(-F::infinity) : splat<V>(__builtin_nan(""))) : result;
+  const V tail = polynomial<(terms > 0 ? terms : (F::single ? 4 : 10))>(s * s, series) * (s * s);
+  return multiply_add(s, tail - f, f);
+}
+
+/// `value`, unless x is one of the special cases that all logarithms share.
+template <class V>
+DTENSOR_SIMD V as_logarithm(V x, V value) {
+  constexpr auto infinity = FloatTraits<V>::infinity;
+  return x <= 0 ? (x == 0 ? splat<V>(-infinity) : splat<V>(__builtin_nan(""))) : (x < infinity ? value : x);
+}
+
+/// Within 2 ulp, unless it is given fewer `terms`.
+template <int terms = 0, class V>
+DTENSOR_SIMD V log(V x) {
+  using F = FloatTraits<V>;
+  V exponent;
+  const V small = split_log<terms>(x, exponent);
+  return as_logarithm(
+      x, multiply_add(exponent, splat<V>(F::log2_high), multiply_add(exponent, splat<V>(F::log2_low), small)));
 }
 
 /// Within 3 ulp.
@@ -231,21 +272,9 @@ DTENSOR_SIMD V turned_sine(V x, unsigned quarters) {
   return (quadrant & 2U) != 0 ? -value : value;
 }
 
-/// Within 4 ulp.
-DTENSOR_SIMD Floats atan2(Floats y, Floats x) {
-  constexpr double fit[] = {-0.333333317, 0.199997393,  -0.142785687, 0.110337641,   -0.0865688043,
-                            0.0625016944, -0.035871539, 0.0135077714, -0.00238699731};
-  const auto steep = abs(y) > abs(x);
-  Floats ratio = (steep ? abs(x) : abs(y)) / (steep ? abs(y) : abs(x));
-  ratio = abs(x) == abs(y) ? (x == 0 ? Floats{} : splat<Floats>(1)) : ratio;
-  Floats angle = multiply_add(polynomial<9>(ratio * ratio, fit), ratio * ratio * ratio, ratio);
-  angle = steep ? 1.57079633F - angle : angle;
-  return with_sign_of(bits_as<BitsOf<Floats>>(x) < 0 ? 3.14159265F - angle : angle, y);
-}
-
-/// erfc(x) for x >= 0, as exp(-x²) times a Chebyshev fit in 1 / (1 + x/2).
+/// erfc(x) exp(x²) for x >= 0, as a Chebyshev fit in 1 / (1 + x/2).
 template <class V>
-DTENSOR_SIMD V positive_erfc(V x) {
+DTENSOR_SIMD V scaled_erfc(V x) {
   constexpr bool single = FloatTraits<V>::single;
   constexpr double short_fit[] = {0.510791349,  0.687160965,  0.558945078, 0.145740331,   -0.172097945,
                                   -0.102862961, 0.0982706735, 0.045199862, -0.0711085737, 0.0174617484};
@@ -256,7 +285,13 @@ DTENSOR_SIMD V positive_erfc(V x) {
       -0.06081090995424381, 0.0670161483120225,   0.00630640406643563,  -0.08494013088848819, 0.06196410858991278,
       0.04304992803263148,  -0.0714753109299872,  0.003223743915394821, 0.02060567328180641};
   const V t = 2 / (x + 2);
-  return polynomial<(single ? 10 : 24)>(t - 0.5F, single ? short_fit : long_fit) * t * quick_exp(-x * x);
+  return polynomial<(single ? 10 : 24)>(t - 0.5F, single ? short_fit : long_fit) * t;
+}
+
+/// For x >= 0, with an error that is small beside 1.
+template <class V>
+DTENSOR_SIMD V positive_erfc(V x) {
+  return scaled_erfc(x) * quick_exp(-x * x);
 }
 
 /// Within 3 ulp.

@@ -141,7 +141,7 @@ void Factorizer::svd(const Matrix& a, double* values, const Matrix& v) const {
   const Columns t(a.dtype, n, n);
   const Columns turn(a.dtype, n, n);
   multiply(adjoint(a), a, v, Update::assign);
-  small_eigh(v, values);
+  eigh(v, values);
   copy({{v.at(0, n - 1), v.dtype, n, n, 1, -n}}, guess);
   multiply({a}, guess, reflectors, Update::assign);
   clear_columns(t);

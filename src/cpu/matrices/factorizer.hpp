@@ -32,6 +32,7 @@ class Factorizer {
   void lu(const Matrix& a, Index* pivots) const;
   /// `t` and `r` start as zeros.
   void householder(const Matrix& a, const Matrix& t, const Matrix& r) const;
+  void eigh(const Matrix& a, double* values) const;
   void svd(const Matrix& a, double* values, const Matrix& v) const;
 
   /// `to` has contiguous columns.
@@ -40,11 +41,15 @@ class Factorizer {
  private:
   enum class Update : std::uint8_t { assign, subtract };
 
-  /// c = a b, or c -= a b. The columns of `b` and `c` are contiguous.
+  /// c = a b, or c -= a b. The columns of `c` are contiguous, and if it is complex, those of `b`.
   void multiply(const Factor& a, const Matrix& b, const Matrix& c, Update update) const;
   void multiply_real(const Matrix& a, const Matrix& b, const Matrix& c, bool add) const;
   /// c -= aᴴ a, for the upper triangle of c and some of the rest.
   void subtract_square(const Matrix& a, const Matrix& c) const;
+  /// Of a real symmetric `a`, with both triangles. Reflection j is 1 - `scales[j]` v vᵀ.
+  void tridiagonalize(const Matrix& a, double* diagonal, const Matrix& below, const Matrix& scales) const;
+  /// Sets `q` to the product of the reflections that `tridiagonalize` left in `a`, which it spoils.
+  void multiply_reflections(const Matrix& a, const Matrix& scales, const Matrix& q) const;
 
   const dense::Multiplier& multiplier_;
   const Context& context_;

@@ -86,7 +86,7 @@ class FactorizeOperation final : public Operation {
     if (kind_ == Kind::householder) return householder(factorizer, a, results);
     const Columns values(DType::f64, a.columns, 1);
     if (kind_ == Kind::svd) return svd(factorizer, a, values, results);
-    small_eigh(a, reinterpret_cast<double*>(values.data));
+    factorizer.eigh(a, reinterpret_cast<double*>(values.data));
     multiplier_.copy(values, results[0]);
     multiplier_.copy(a, results[1]);
   }

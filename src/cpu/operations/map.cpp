@@ -1,4 +1,5 @@
 // Map, and Move, which is a copy or a Map that combines its inputs.
+#include <bit>
 #include <dtensor/graph/scalar_functions.hpp>
 
 #include "cpu/copy.hpp"
@@ -39,43 +40,36 @@ class MapOperation final : public Operation {
 /// One op on arrays that have no gaps and one memory order: the usual eager call.
 class SingleLoopOperation final : public Operation {
  public:
-  SingleLoopOperation(const Formula::SingleLoop& single, const Task& task, double element_cost, const Loops& loops)
+  SingleLoopOperation(const Formula::SingleLoop& single, const Task& task, double element_cost)
       : loop_(single.loop),
-        stream_(task.outputs[0].shape.elements() * size_of(task.outputs[0].dtype) >= least_streamed_bytes ? loops.stream
-                                                                                                          : nullptr),
+        stream_(task.outputs[0].shape.elements() * size_of(task.outputs[0].dtype) >= least_streamed_bytes
+                    ? single.loop_past_caches
+                    : nullptr),
         views_{task.outputs.data(), &task.inputs[single.inputs[0]], &task.inputs[single.inputs[1]],
                &task.inputs[single.inputs[2]]},
         elements_(task.outputs[0].shape.elements()),
-        per_chunk_(detail::ceil_divide(items_per_chunk(element_cost), 64) * 64),
+        per_chunk_(detail::ceil_divide(items_per_chunk(element_cost), line) * line),
         chunks_(detail::ceil_divide(elements_, per_chunk_)),
         cost_(element_cost * static_cast<double>(elements_)) {}
 
   void run(const backend::Frame& frame, const Context& context) const override {
     context.parallel_for(chunks_, [&](Index chunk) {
-      Index first = chunk * per_chunk_;
-      const Index last = std::min(first + per_chunk_, elements_);
+      const Index first = chunk * per_chunk_;
+      const Index count = std::min(per_chunk_, elements_ - first);
       const auto at = [&](int i) { return frame.address(*views_[i]) + first * size_of(views_[i]->dtype); };
       // What is written over an operand is in the cache already.
-      if (stream_ == nullptr || at(0) == at(1) || at(0) == at(2) || at(0) == at(3))
-        return loop_(last - first, at(0), at(1), at(2), at(3));
-      alignas(64) std::byte block[8192];
-      const Index size = size_of(views_[0]->dtype);
-      for (Index count = 0; first < last; first += count) {
-        count = std::min(std::ssize(block) / size, last - first);
-        loop_(count, block, at(1), at(2), at(3));
-        if (count * size < 64) {
-          std::copy_n(block, count * size, at(0));
-        } else {
-          stream_(1, count * size, {block}, {at(0)});
-        }
-      }
+      const bool streams = stream_ != nullptr && at(0) != at(1) && at(0) != at(2) && count % line == 0 &&
+                           std::bit_cast<std::uintptr_t>(at(0)) % line == 0;
+      (streams ? stream_ : loop_)(count, at(0), at(1), at(2), at(3));
     });
   }
   [[nodiscard]] double cost() const override { return cost_; }
 
  private:
+  static constexpr Index line = 64;
+
   BlockLoop loop_;
-  CopyLoop stream_;
+  BlockLoop stream_;
   std::array<const View*, 4> views_;
   Index elements_;
   Index per_chunk_;
@@ -116,7 +110,7 @@ OperationPtr prepare(const backend::Map& kernel, const Task& task, const Loops& 
   const std::vector<Shape> strides = Mapping::strides_of(kernel.expression, task);
   const std::optional<Formula::SingleLoop> single = mapping.formula().as_single_loop();
   if (single && is_flat(Nest(task.outputs[0].shape, strides))) {
-    return std::make_unique<SingleLoopOperation>(*single, task, mapping.formula().cost(), loops);
+    return std::make_unique<SingleLoopOperation>(*single, task, mapping.formula().cost());
   }
   return std::make_unique<MapOperation>(std::move(mapping), task.outputs[0].shape, strides);
 }

@@ -1,6 +1,7 @@
 // The kernels that work a row at a time: Softmax, Normalize and its gradient, Scan, ArgReduce and Sort.
 #include <algorithm>
 #include <cmath>
+#include <dtensor/graph/scalar_math.hpp>
 
 #include "cpu/nest.hpp"
 #include "cpu/operations/row_walk.hpp"
@@ -29,13 +30,17 @@ auto visit_real(DType dtype, const Visit& visit) {
       dtype, [&]<class T>(T) { return visit(typename detail::ElementOf<real_dtype(dtype_of<T>)>::Type{}); });
 }
 
-template <class T>
+template <class T, backend::ScalarOp op>
 void scan(Index length, std::byte* const* rows) {
   const auto* in = reinterpret_cast<const T*>(rows[0]);
   auto* out = reinterpret_cast<T*>(rows[1]);
   using Inexact = std::conditional_t<detail::Complex<T>, std::complex<double>, double>;
-  std::conditional_t<std::is_integral_v<T>, std::uint64_t, Inexact> sum = 0;
-  for (Index i = 0; i < length; ++i) out[i] = static_cast<T>(sum += in[i]);
+  std::conditional_t<std::is_integral_v<T>, std::uint64_t, Inexact> total = 0;
+  for (Index i = 0; i < length; ++i) {
+    const auto term = static_cast<decltype(total)>(in[i]);
+    out[i] = static_cast<T>(
+        total = op == backend::ScalarOp::multiply && i == 0 ? term : backend::scalar::compute<op>(total, term));
+  }
 }
 
 /// Finds the winning block with `extreme`, and searches only that.
@@ -124,6 +129,14 @@ void sort(Index length, Index k, bool descending, std::byte* const* rows) {
   }
 }
 
+template <backend::ScalarOp op>
+OperationPtr prepare_scan(const Task& task, const Loops& loops) {
+  const RowShape row(task);
+  const auto loop = backend::visit_register_type(row.dtype, []<class T>(T) { return &scan<T, op>; });
+  const auto body = [=](std::byte* const* rows) { loop(row.length, rows); };
+  return walk_rows(task, {row.outer_rank, {row.dtype, row.dtype}, 1, body}, loops);
+}
+
 }  // namespace
 
 OperationPtr prepare(const backend::Softmax& kernel, const Task& task, const Loops& loops) {
@@ -153,10 +166,11 @@ OperationPtr prepare(const backend::NormalizeGradient& kernel, const Task& task,
 }
 
 OperationPtr prepare(const backend::Scan& /*kernel*/, const Task& task, const Loops& loops) {
-  const RowShape row(task);
-  const auto loop = backend::visit_register_type(row.dtype, []<class T>(T) { return &scan<T>; });
-  const auto body = [=](std::byte* const* rows) { loop(row.length, rows); };
-  return walk_rows(task, {row.outer_rank, {row.dtype, row.dtype}, 1, body}, loops);
+  return prepare_scan<backend::ScalarOp::add>(task, loops);
+}
+
+OperationPtr prepare(const backend::RunningProduct& /*kernel*/, const Task& task, const Loops& loops) {
+  return prepare_scan<backend::ScalarOp::multiply>(task, loops);
 }
 
 OperationPtr prepare(const backend::ArgReduce& kernel, const Task& task, const Loops& loops) {

@@ -83,14 +83,17 @@ struct SumBags final : Composite {
     return {build::to_dense(gradient_of_rows(call.operands[0], call.operands[1], backward.gradients[0])), Value()};
   }
   [[nodiscard]] Values decompose(ValueSpan operands, std::span<const Tiling> tilings) const override {
-    if (is_plain_lookup(operands, tilings[0])) return {look_up(operands, tilings[0], tilings[1].cuts[0].axes)};
     const AxisList& rows = tilings[0].cuts[0].axes;
     const AxisList& columns = tilings[0].cuts[1].axes;
     const AxisList& bags = tilings[1].cuts[0].axes;
+    const AxisList kept = columns.within(~bags.mask());
+    const Shape asked = tilings[1].largest_shape();
+    if (asked[1] == 1 && asked[0] >= 2 * tilings[0].shape[0])  // All the rows are less to move than the answers.
+      return {build::gather(split_matrix(operands[0], {}, kept), build::flatten(operands[1]), {0})};
+    if (is_plain_lookup(operands, tilings[0])) return {look_up(operands, tilings[0], bags)};
     const Value counts = emit(CountIds(tilings[0].shape[0], widened(operands[0].dtype()), false), {operands[1]});
     const Value requests = split_matrix(counts, bags.within(~(rows.mask() | columns.mask())), rows);
     const Value sums = build::product_by_rows(requests, operands[0]);
-    const AxisList kept = columns.within(~bags.mask());
     return {split_matrix(build::to_dense(split_matrix(sums, bags, kept)), bags, kept)};
   }
 };

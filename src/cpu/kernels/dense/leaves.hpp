@@ -78,6 +78,7 @@ void multiply_panels(const Matrix& a, const dense::Panels& b, const Matrix& c, b
 void pack_shifted(const dense::Shifted& b, float* panels);
 void pack_pairs(const Matrix& b, float* panels);
 decltype(dense::Routines::multiply_pairs) pair_multiplier();
+void rotate_rows(double* last, const dense::Rotation* rotations, Index count);
 dense::WinogradSteps winograd_steps();
 void multiply_shifted(const Matrix& a, const dense::Shifted& b, const Matrix& c, bool add);
 void multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add);

@@ -140,6 +140,7 @@ const dense::Routines& dense_routines() {
                                         .multiply_shifted = multiply_shifted,
                                         .multiply_skinny = multiply_skinny,
                                         .multiply_in_order = multiply_in_order,
+                                        .rotate = rotate_rows,
                                         .winograd = winograd_steps(),
                                         .softmax_f32 = softmax_steps<float>,
                                         .softmax_f64 = softmax_steps<double>};

@@ -62,6 +62,25 @@ void multiply_by_columns(const Matrix& a, const Matrix& b, const Matrix& c, bool
   }
 }
 
+/// For one row and one contiguous column. Several sums hide the latency of an addition.
+template <class T, class Sum = SumOf<T>>
+void multiply_vectors(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+  constexpr int chains = 4;
+  const auto* const left = reinterpret_cast<const Sum*>(a.data);
+  const auto* const right = reinterpret_cast<const T*>(b.data);
+  Vector<Sum> sums[chains] = {};
+  Index k = 0;
+  for (; k + chains * lanes<Sum> <= a.columns; k += chains * lanes<Sum>) {
+#pragma GCC unroll 4
+    for (int i = 0; i < chains; ++i)
+      sums[i] = multiply_add(read(left + k + i * lanes<Sum>), read(right + k + i * lanes<Sum>), sums[i]);
+  }
+  Sum total = sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  for (; k < a.columns; ++k) total += left[k] * read_one(right + k);
+  Sum& result = *reinterpret_cast<Sum*>(c.data);
+  result = add ? result + total : total;
+}
+
 /// Adds `Streams` rows of `b`, which are `apart` from row `first` on, to every row of `c`.
 template <class T, int Rows, int Streams, class Sum = SumOf<T>>
 void add_scaled_rows(const Matrix& a, const Matrix& b, const Matrix& c, Index first, Index apart) {
@@ -119,6 +138,7 @@ void multiply_by_rows(const Matrix& a, const Matrix& b, const Matrix& c, bool ad
 void multiply_skinny(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
   const bool by_columns = b.row_stride == 1 && (b.column_stride != 1 || b.rows >= b.columns);
   visit_float(b.dtype, [&]<class T>(T) {
+    if (by_columns && a.rows == 1 && b.columns == 1) return multiply_vectors<T>(a, b, c, add);
     visit_count<dense::skinny_rows>(a.rows, [&]<int Rows>() {
       (by_columns ? multiply_by_columns<T, Rows> : multiply_by_rows<T, Rows>)(a, b, c, add);
     });
