@@ -18,6 +18,17 @@ target_link_libraries(dtensor_user_file PRIVATE dtensor::dtensor)
 target_compile_options(dtensor_user_file PRIVATE -O0)
 dtensor_strict(dtensor_user_file)
 
+# Only the linters read these here. The test `installed` builds them as a user would.
+function(dtensor_outside_file component name)
+  if(TARGET dtensor::${component})
+    add_library(dtensor_outside_${name} OBJECT EXCLUDE_FROM_ALL outside/${name}.cpp)
+    target_link_libraries(dtensor_outside_${name} PRIVATE dtensor::${component})
+  endif()
+endfunction()
+dtensor_outside_file(mpi ranks)
+dtensor_outside_file(onnx importer)
+dtensor_outside_file(llm writer)
+
 add_executable(dtensor_headers_only headers_only.cpp)
 target_include_directories(dtensor_headers_only PRIVATE ..)
 target_link_libraries(dtensor_headers_only PRIVATE dtensor::core)
@@ -43,7 +54,8 @@ dtensor_refusal_test(incomplete_backend "synchronize[(][)][^ ]* (is|would be) in
 
 if(DTENSOR_INSTALL)
   dtensor_project_test(installed -DLIBDIR=${CMAKE_INSTALL_LIBDIR} -DVERSION=${PROJECT_VERSION}
-    -DWITH_MPI=$<TARGET_EXISTS:dtensor::mpi> -DMPIEXEC=${MPIEXEC_EXECUTABLE} -DWITH_ONNX=$<TARGET_EXISTS:dtensor::onnx>)
+    -DWITH_MPI=$<TARGET_EXISTS:dtensor::mpi> -DMPIEXEC=${MPIEXEC_EXECUTABLE} -DWITH_ONNX=$<TARGET_EXISTS:dtensor::onnx>
+    -DWITH_LLM=$<TARGET_EXISTS:dtensor::llm>)
 endif()
 dtensor_project_test(fetched)
 set_tests_properties(fetched PROPERTIES RUN_SERIAL ON)
