@@ -26,7 +26,7 @@ constexpr double conversion_cost = 0.04;
 constexpr std::size_t long_formula = 8;
 
 /// Rows of this length cost less to take one by one, where they lie, than to copy together.
-Index long_row(const Loops& loops) { return loops.isa == Isa::avx512 ? 128 : 64; }
+Index least_row_in_place(const Loops& loops) { return loops.isa == Isa::avx512 ? 128 : 64; }
 
 /// Starts to fetch the block that follows, which is most likely the next.
 [[gnu::always_inline]] inline void fetch_after(const std::byte* block, Index bytes) {
@@ -366,7 +366,7 @@ void Evaluator::take_input(int value, const Tile& tile, Index rows, Index column
   const Index size = size_of(instruction.dtype);
   const bool is_single = tile.column_stride == 0 && !instruction.is_spread;
   const bool is_flat = is_single ? rows == 1 || tile.row_stride == 0 : tile.is_dense(rows, columns);
-  const bool has_long_rows = (is_single || tile.column_stride == 1) && columns >= long_row(*formula_.loops_);
+  const bool has_long_rows = (is_single || tile.column_stride == 1) && columns >= least_row_in_place(*formula_.loops_);
   // An input that is also a result could be overwritten before it is stored.
   if (instruction.is_result || !(is_flat || has_long_rows))
     return formula_.loops_->copy[instruction.dtype](rows, columns, tile, {values_[value].data, columns, 1});
@@ -401,7 +401,7 @@ void Evaluator::run_block(const Block& block, const Tile* inputs, const Tile* ou
       if (instruction.is_result && value == formula_.varying_.back()) {
         const std::size_t i = std::ranges::find(results, value) - results.begin();
         if (outputs[i].is_dense(rows, columns) ||
-            (outputs[i].column_stride == 1 && columns >= long_row(*formula_.loops_)))
+            (outputs[i].column_stride == 1 && columns >= least_row_in_place(*formula_.loops_)))
           last = output_of(direct = i);
       }
       call(instruction, rows, columns, last);

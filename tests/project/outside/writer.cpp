@@ -16,6 +16,6 @@ int main() {
   const llm::Tokenizer tokenizer(files);
   llm::Decoder decoder(cpu, files, dt::Mesh("model=2"), {.capacity = 16});
   const auto texts = llm::generate(decoder, {tokenizer.encode("The capital of France is")},
-                                   {.sampling = {.temperature = 0}, .max_tokens = 1});
+                                   {.max_tokens = 1, .sampling = {.temperature = 0}});
   return tokenizer.decode(texts[0].tokens) == " Paris" ? 0 : 1;
 }
