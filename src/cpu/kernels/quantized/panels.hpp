@@ -161,12 +161,9 @@ struct PanelTile {
     });
   }
 
-  [[gnu::noinline]] static void add(const UnpackedPanel& panel, int depth, const quantized::Stretch* x, Index rows,
+  [[gnu::noinline]] static void add(const UnpackedPanel& panel, int depth, const quantized::Stretch* x,
                                     float* products) {
-    for (Index top = 0; top < rows; top += x_rows) {
-      for (int group = 0; group < depth / group_size; ++group)
-        add_group(panel, group, x + top, products + top * weight_rows);
-    }
+    for (int group = 0; group < depth / group_size; ++group) add_group(panel, group, x, products);
   }
 };
 
@@ -181,11 +178,18 @@ void multiply_panel(const quantized::Weights& weights, quantized::Rounded x, Ind
   for (Index left = weights.depth; left > 0; left -= quantized::stretch_depth) {
     const int depth = left < quantized::stretch_depth ? static_cast<int>(left) : quantized::stretch_depth;
     unpack_panel<Format, planes>(weights, offset, depth, panel);
-    for (int row = weight_rows; row < 2 * weight_rows; ++row) {
-      for (int line = 0; line < Format::stretch_bytes; line += 64)
-        __builtin_prefetch(weights.data + row * weights.row_stride + offset + line, 0, 2);
+    // A stretch of the next panel is fetched in shares, since asking for all of it at once would stall.
+    const Index share = (weight_rows * x_rows + rows - 1) / rows;
+    for (Index top = 0, row = weight_rows; top < rows; top += x_rows) {
+      for (const Index last = row + share; row < last && row < 2 * weight_rows; ++row) {
+        for (int line = 0; line < Format::stretch_bytes; line += 64) {
+          __builtin_prefetch(weights.data + row * weights.row_stride + offset + line, 0, 2);
+          __builtin_prefetch(weights.data + (row - weight_rows) * weights.row_stride + offset + Format::stretch_bytes +
+                             line);
+        }
+      }
+      Tile::add(panel, depth, x.data + top, products + top * weight_rows);
     }
-    Tile::add(panel, depth, x.data, rows, products);
     offset += Format::stretch_bytes;
     x.data += x.stride;
   }
