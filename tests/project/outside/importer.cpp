@@ -1,4 +1,5 @@
 // A user's program on dtensor::onnx. It exits with 0 if a model of one Relu gives the right answer on two devices.
+#include <dtensor/dtensor.hpp>
 #include <dtensor/onnx.hpp>
 #include <fstream>
 
