@@ -163,8 +163,8 @@ TEST_CASE_METHOD(Grid, "the traffic of a spatial split grows only with its borde
     const auto loss = [&](const Tensors& t) { return dt::sum(dt::sin(sample.op(t[0], t[1], {}))); };
     return bytes_moved_by([&] { dt::value_and_grad(loss)(inputs); });
   };
-  CHECK(bytes_at(493, 6, "-,-,(x,y),-") == bytes_at(61, 6, "-,-,(x,y),-"));
-  // Narrower than this, each device works out all the indices of the taps, and so fetches no halo of them.
+  // For smaller images, each device works out all the indices of the taps, and so fetches no halo of them.
+  CHECK(bytes_at(3949, 6, "-,-,(x,y),-") == bytes_at(1357, 6, "-,-,(x,y),-"));
   CHECK(bytes_at(6, 3840, "-,-,-,(x,y)") == bytes_at(6, 960, "-,-,-,(x,y)"));
   CHECK(bytes_at(96, 96, "-,-,x,y") < 5 * bytes_at(24, 24, "-,-,x,y"));
 }

@@ -245,11 +245,16 @@ inline Value taps_within(Graph& graph, const Sliding& sliding, std::int64_t low,
   return build::logical_and(indices >= low, indices < high);
 }
 
-inline Value max_pool_along(Value x, int axis, const Sliding& sliding) {
+inline Value max_pool_along(Value x, int axis, Sliding sliding) {
   Graph& graph = x.graph();
-  const Value inside = taps_within(graph, sliding, 0, sliding.size, x.rank() - 1 - axis);
-  const Value lowest = build::constant(graph, identity_of(backend::Reduction::max, x.dtype()), x.dtype());
-  const Value taps = build::where(inside, build::unfold(x, axis, sliding), lowest);
+  // A repeated element changes no maximum, and needs no mask.
+  sliding.repeats_edges = sliding.dilation == 1;
+  Value taps = build::unfold(x, axis, sliding);
+  if (!sliding.repeats_edges) {
+    const Value inside = taps_within(graph, sliding, 0, sliding.size, x.rank() - 1 - axis);
+    taps =
+        build::where(inside, taps, build::constant(graph, identity_of(backend::Reduction::max, x.dtype()), x.dtype()));
+  }
   return emit(GradientThrough(),
               {build::max(taps, axis), build::gather(taps, build::argmax(taps, axis), {axis, true})});
 }

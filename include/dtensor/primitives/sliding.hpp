@@ -14,6 +14,8 @@ struct Sliding {
   std::int64_t before = 0;
   std::int64_t after = 0;
   std::int64_t places = 0;
+  /// Whether a tap in the padding reads the nearest element, which without dilation is in its window too.
+  bool repeats_edges = false;
 
   /// Along the last axes of `image`, one for each of `window`. Throws Error for bad steps, or a window that does not
   /// fit.
@@ -34,7 +36,7 @@ struct Sliding {
   }
 
   friend void hash_into(Hasher& hasher, const Sliding& s) {
-    hasher.add(s.size, s.taps, s.stride, s.dilation, s.before, s.places);
+    hasher.add(s.size, s.taps, s.stride, s.dilation, s.before, s.places, s.repeats_edges);
   }
 };
 

@@ -119,7 +119,9 @@ struct Fold final : SumPicks {
 namespace build {
 
 DTENSOR_INLINE Value tap_indices(Graph& graph, const Sliding& sliding) {
-  return index_sum(graph, {sliding.taps, sliding.places}, {sliding.dilation, sliding.stride}) - sliding.before;
+  const Value indices =
+      index_sum(graph, {sliding.taps, sliding.places}, {sliding.dilation, sliding.stride}) - sliding.before;
+  return sliding.repeats_edges ? clip(indices, number(indices, 0), number(indices, sliding.size - 1)) : indices;
 }
 
 DTENSOR_INLINE Value unfold(Value x, int axis, const Sliding& sliding) {

@@ -111,6 +111,7 @@ Multiplier::Multiplier(const Loops& loops) : Multiplier(loops, DTENSOR_FOR_ISA(l
 
 void Multiplier::copy(const Matrix& from, const Matrix& to) const {
   if (to.rows == 0 || to.columns == 0) return;
+  // Only the general copy has a vector loop for every other element, as in a convolution of stride 2.
   const bool skips = from.dtype == to.dtype && from.column_stride == 2 && from.row_stride != 1;
   if (has_wide_rows(to) && detail::widened(from.dtype) == to.dtype && !skips) return routines_.widen(from, to);
   copy_tile(loops_, to.rows, to.columns, from.dtype, from.tile(), to.dtype, to.tile());

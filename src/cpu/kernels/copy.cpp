@@ -234,7 +234,6 @@ void add_conversions(Loops& loops, DType from) {
 }
 
 #ifdef __AVX2__
-/// An ordinary store first reads the line that it overwrites.
 void stream_rows(Index rows, Index bytes, const Tile& from, const Tile& to) {
   constexpr Index line = 64;
   for (Index r = 0; r < rows; ++r) {
@@ -243,12 +242,10 @@ void stream_rows(Index rows, Index bytes, const Tile& from, const Tile& to) {
     const auto first = static_cast<Index>(-bits_as<std::uintptr_t>(target) % line);
     const Index last = first + (bytes - first) / line * line;
     if (first > 0) __builtin_memcpy(target, source, first);
-    for (Index at = first; at < last; at += line / 2) {
-      _mm256_stream_si256(reinterpret_cast<__m256i*>(target + at), load<__m256i>(source + at));
-    }
+    for (Index at = first; at < last; at += vector_bytes) stream(target + at, load<Floats>(source + at));
     if (last < bytes) __builtin_memcpy(target + last, source + last, bytes - last);
   }
-  _mm_sfence();
+  end_streaming();
 }
 #endif
 

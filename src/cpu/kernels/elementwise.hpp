@@ -36,23 +36,15 @@ template <class Op, class T, int single>
   });
 }
 
-#ifdef __AVX2__
-/// As `quick_loop`, but past the caches, to whole lines. An ordinary store first reads the line that it overwrites.
+/// As `quick_loop`, but past the caches, to whole lines.
 template <class Op, class T>
 [[gnu::flatten]] void streaming_loop(Index size, void* out, const void* a, const void* b, const void* /*c*/) {
-  using V = Vector<T>;
+  const auto operand = [](const void* data, Index i)
+                           DTENSOR_BODY { return load<Vector<T>>(static_cast<const T*>(data) + i); };
 #pragma GCC unroll 2
-  for (Index i = 0; i < size; i += lanes<T>) {
-    const V value = Op{}(load<V>(static_cast<const T*>(a) + i), load<V>(static_cast<const T*>(b) + i));
-#ifdef __AVX512F__
-    _mm512_stream_si512(reinterpret_cast<__m512i*>(static_cast<T*>(out) + i), bits_as<__m512i>(value));
-#else
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(static_cast<T*>(out) + i), bits_as<__m256i>(value));
-#endif
-  }
-  _mm_sfence();
+  for (Index i = 0; i < size; i += lanes<T>) stream(static_cast<T*>(out) + i, Op{}(operand(a, i), operand(b, i)));
+  end_streaming();
 }
-#endif
 
 /// Adds loops on `T` to the table for `dtype`.
 template <class T>
@@ -68,10 +60,8 @@ struct Entries {
       loops.apply[op][dtype] = quick_loop<Op, T, -1>;
       loops.apply_to_one[0][op][dtype] = quick_loop<Op, T, 0>;
       loops.apply_to_one[1][op][dtype] = quick_loop<Op, T, 1>;
-#ifdef __AVX2__
       if constexpr (std::is_same_v<decltype(function(Vector<T>{}, Vector<T>{})), Vector<T>>)
         loops.apply_past_caches[op][dtype] = streaming_loop<Op, T>;
-#endif
     } else {
       add(op, function);
     }

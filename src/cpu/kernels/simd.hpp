@@ -103,6 +103,24 @@ DTENSOR_SIMD void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof(V));
 }
 
+/// To an aligned address, past the caches where the instruction set can: an ordinary store first reads the line that it
+/// overwrites. `end_streaming` must follow before another thread reads it.
+template <class V>
+DTENSOR_SIMD void stream(void* to, V value) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(static_cast<__m512i*>(to), bits_as<__m512i>(value));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(to), bits_as<__m256i>(value));
+#else
+  store(to, value);
+#endif
+}
+DTENSOR_SIMD void end_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 /// The first `count` lanes, and zeros after them. Touches no other memory.
 template <class V>
 DTENSOR_SIMD V load(const void* from, std::int64_t count) {
