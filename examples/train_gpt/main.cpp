@@ -15,7 +15,7 @@ namespace {
 struct Settings {
   std::string backend, strategy = "data", mesh, schedule = "1f1b", text = DTENSOR_OWN_SOURCES, checkpoint;
   int devices = 2;
-  std::int64_t steps = 1200, batch = 16, seed = 0, checkpoint_every = 200, sample = 300;
+  std::int64_t steps = 900, batch = 16, seed = 0, checkpoint_every = 200, sample = 300;
   double learning_rate = 2e-3;
   bool json = false, bf16 = false, measure = false, reproducible = false;
   gpt::Config model{.vocabulary = 256, .context = 64, .width = 128, .heads = 4, .blocks = 4};
